@@ -114,6 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--torch", metavar="V", help=f"{_TORCH_HELP} (default: the one installed beside recipe-gen)"
     )
+    add("--fast", action="store_true", help="also make the build cheaper, with the same result")
     add("--no-audit", action="store_true", help="do not check the libraries and wheels it writes")
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 

@@ -13,6 +13,10 @@ _PART_MODULES = {
     "compilers": ("calls", "choice", "compilers", "flags", "gpu_flags", "wrapper"),
     "gpu-probes": ("calls", "gpu.h", "gpu_probes", "hooks"),
     "parallel": ("parallel", "hooks"),
+    "fast": (
+        *("attempts", "cache", "cost", "declarations", "extensions", "fast"),
+        *("jobs", "lean", "paths", "reach", "steps", "usage"),
+    ),
 }
 CHECKS = ("checks", "coverage", "fatbin", "kernels", "names", "promises", "units")
 UNPACKERS = ("lz4", "zstandard")  # with which the op test reads compressed kernels

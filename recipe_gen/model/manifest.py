@@ -44,7 +44,8 @@ Name = Annotated[str, AfterValidator(_name)]
 Flag = Annotated[str, AfterValidator(_flag)]
 Variable = Annotated[str, _like(r"[A-Za-z_]\w*", "the name of an environment variable")]
 ArchSample = Annotated[str, _like(r"(sm_)?\d+\.?\d[ ,;]+[\w ,;.+]+", "a sample list like '80;90'")]
-Part = Literal["compilers", "gpu-probes", "parallel"]
+Part = Literal["compilers", "gpu-probes", "parallel", "fast"]
+FORCING_PARTS: tuple[Part, ...] = ("compilers", "gpu-probes", "parallel")  # all but the last
 # One value for every variant, or one for each CUDA version.
 PerVariant = str | dict[str, str]
 
@@ -180,6 +181,12 @@ class Switches(Table):
 
 class Forcing(Table):
     parts: list[Part] = []
+
+    @pydantic.field_validator("parts")
+    @classmethod
+    def _with_what_fast_needs(cls, parts: list[Part]) -> list[Part]:
+        implied: list[Part] = ["compilers", "parallel"] if "fast" in parts else []
+        return [*parts, *(part for part in implied if part not in parts)]
 
 
 class Module(Table):

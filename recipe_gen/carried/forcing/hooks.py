@@ -17,32 +17,35 @@ from . import FOLDER_VARIABLE, settings
 
 
 class _Finder:
-    def __init__(self, hooks: dict[str, Callable[[Any], None]]) -> None:
+    def __init__(self, hooks: dict[str, list[Callable[[Any], None]]]) -> None:
         self.hooks = hooks
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in self.hooks:
             return None
-        hook = self.hooks.pop(name)  # or the search below would come back here
+        hooks = self.hooks.pop(name)  # or the search below would come back here
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self.hooks[name] = hook
+            self.hooks[name] = hooks
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                hook(module)
+                for hook in hooks:
+                    hook(module)
 
             vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
 
 
 def install() -> None:
-    hooks: dict[str, Callable[[Any], None]] = {}
+    hooks: dict[str, list[Callable[[Any], None]]] = {}
     for part in settings()["parts"]:
-        hooks.update(getattr(importlib.import_module(f".{part}", __package__), "HOOKS", {}))
+        own = getattr(importlib.import_module(f".{part}", __package__), "HOOKS", {})
+        for name, hook in own.items():
+            hooks.setdefault(name, []).append(hook)
     sys.meta_path.insert(0, _Finder(hooks))
     # Our sitecustomize hides the one that this Python may have of its own.
     elsewhere = [entry for entry in sys.path if entry != os.environ[FOLDER_VARIABLE]]

@@ -15,10 +15,11 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..archs import parse
-from . import FOLDER_VARIABLE, LOG_VARIABLE, digest, linkage_flags, watch, write
+from . import BUILD_VARIABLE, FOLDER_VARIABLE, LOG_VARIABLE, digest, linkage_flags, watch, write
 
 _WATCH_SECONDS = 0.05  # less than any compile takes
 
@@ -32,9 +33,13 @@ def _home() -> Path:
     return home
 
 
+def _parts(settings: Mapping[str, Any]) -> list[ModuleType]:
+    return [importlib.import_module(f".{part}", __package__) for part in settings["parts"]]
+
+
 def _prepare(settings: Mapping[str, Any], env: dict[str, str]) -> None:
     """Makes the toolchain's folder, whose name stands for all that is in it."""
-    parts = [importlib.import_module(f".{part}", __package__) for part in settings["parts"]]
+    parts = _parts(settings)
     files = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in (".py", ".h"))
     code = {path.name: path.read_text(encoding="utf-8") for path in files}
     wrapped = [part.identity(env) for part in parts if hasattr(part, "identity")]
@@ -78,12 +83,20 @@ def run(command: Sequence[str], settings: Mapping[str, Any], env: dict[str, str]
     _prepare(settings, env)
     signal.signal(signal.SIGINT, lambda *_: None)  # the command gets it too, and decides
     unwrapped: set[str] = set()
-    with tempfile.NamedTemporaryFile("r", encoding="utf-8", prefix="forcing-") as log:
+    env.pop(BUILD_VARIABLE, None)
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(
+            tempfile.NamedTemporaryFile("r", encoding="utf-8", prefix="forcing-")
+        )
+        parts = (part for part in _parts(settings) if hasattr(part, "running"))
+        looks = [stack.enter_context(part.running(settings, env)) for part in parts]
         with subprocess.Popen(command, env={**env, LOG_VARIABLE: log.name}) as process:
             while process.returncode is None:
                 unwrapped |= (
                     watch.unwrapped(process.pid) if "compilers" in settings["parts"] else set()
                 )
+                for look in looks:
+                    look()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_WATCH_SECONDS)
         counts = collections.Counter(log.read().splitlines())

@@ -21,7 +21,7 @@ def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> Non
     """The hooks do it all."""
 
 
-def _build_one(command: Any, extension: Any) -> None:
+def build_apart(command: Any, extension: Any) -> None:
     command.build_temp = os.path.join(command.build_temp, extension.name)
     with command._filter_build_errors(extension):
         command.build_extension(extension)
@@ -36,7 +36,7 @@ def _build_all(command: Any) -> None:
         note("built an extension in a process and folder of its own")
         fork = multiprocessing.get_context("fork")
         processes.append(
-            fork.Process(target=_build_one, args=(command, extension), name=extension.name)
+            fork.Process(target=build_apart, args=(command, extension), name=extension.name)
         )
         processes[-1].start()
     for process in processes:

@@ -14,7 +14,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import KEEP_VARIABLE, NESTED_VARIABLE, calls, flags, folder, gpu_flags, note, settings
+from . import (
+    HALF_GUARDS_FILE,
+    KEEP_VARIABLE,
+    NESTED_VARIABLE,
+    calls,
+    flags,
+    folder,
+    gpu_flags,
+    is_fast,
+    note,
+    settings,
+)
 from .calls import INPUT, Option, option, values, without
 
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -92,6 +103,16 @@ class _Compiler:
         self.kind, self.command, self.env, self.scratch = kind, command, env, scratch
 
     def _once(self, call: Sequence[Option], quietly: bool) -> subprocess.CompletedProcess[bytes]:
+        if not (is_fast() and calls.sources(call)) or "-" in values(call, INPUT):
+            return self._as_written(call, quietly)
+        from . import attempts  # which only a recipe with the `fast` part carries
+
+        is_nvcc, again = self.kind == "nvcc", lambda: self._as_written(call, quietly=True)
+        return attempts.compiled(self.command, list(call), is_nvcc, self.env, again)
+
+    def _as_written(
+        self, call: Sequence[Option], quietly: bool
+    ) -> subprocess.CompletedProcess[bytes]:
         words = [*self.command, *calls.written(call, self.kind == "nvcc", self.scratch)]
         errors = subprocess.PIPE if quietly else None
         # make's job server and pipes such as /dev/fd/63 are open files.
@@ -107,6 +128,8 @@ class _Compiler:
             second = self._once(other, quietly=True)
             # If both fail, the run with fewer errors is the one that shows the real fault.
             if second.stderr.count(b"error") < first.stderr.count(b"error"):
+                if is_fast() and not second.returncode:
+                    (folder() / HALF_GUARDS_FILE).touch()
                 dropped = "dropped -D__CUDA_NO_HALF* and its kin, which broke a file"
                 return second.returncode, second.stderr, [*changes, dropped]
         return first.returncode, first.stderr or b"", changes

@@ -2,7 +2,6 @@
 
 import argparse
 import textwrap
-import typing
 from pathlib import Path
 
 from recipe_gen import output
@@ -19,7 +18,7 @@ _LAYOUT = output.Layout(top=".", shared=(), occasional=("op_test/*.*", "forcing/
 
 def _carried() -> dict[str, str]:
     """The arch list is the recipe's own, and reaches the wrappers when it is built."""
-    parts, switches = typing.get_args(manifest.Part), manifest.Switches.model_construct()
+    parts, switches = manifest.FORCING_PARTS, manifest.Switches.model_construct()
     settings = environment.forcing(
         parts, switches, Variant("linux-64", toolkits.cpu_pinning()), keep_floor=True
     )

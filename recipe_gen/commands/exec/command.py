@@ -164,7 +164,7 @@ def run(args: argparse.Namespace) -> int:
     exported = _exported(switches, variant)
     title = f"CUDA {variant.key}:" if variant.toolkit else f"ROCm {args.rocm}:"
     print(title, *(f"{name}={value}" for name, value in exported.items()), file=sys.stderr)
-    parts = typing.get_args(manifest.Part)
+    parts = [*manifest.FORCING_PARTS, *["fast"] * args.fast]
     settings = environment.forcing(parts, switches, variant, project.keep_floor)
     forcing = carrying.forcing_folder(parts, {variant.key: settings}, bool(variant.amd_archs))
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as scratch:
