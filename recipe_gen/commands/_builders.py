@@ -17,7 +17,7 @@ from recipe_gen.model.plan import Plan
 _PROGRAMS = {"v1": "rattler-build", "meta": "conda-build"}
 _MILESTONE = re.compile(
     r"(Running build for recipe|BUILD START|TEST START|Build variant|Testing commands).*"
-    r"|Running build script|\d+ of \d+ modules are sound.*|^\s*\[\d+/\d+\]"
+    r"|Fast build: .*|Running build script|\d+ of \d+ modules are sound.*|^\s*\[\d+/\d+\]"
 )
 
 

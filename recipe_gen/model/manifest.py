@@ -153,6 +153,7 @@ class Matrix(Table):
     rocm_archs: str | None = None
     jetson: bool = False
     cuda_arch: bool = False
+    one_job: bool = False
 
 
 class Floors(Table):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from recipe_gen.carried.op_test.promises import record_path
 from recipe_gen.model import carrying, manifest, requirements, shell
 from recipe_gen.model.conditions import (
+    CPU,
     CUDA,
     JETSON,
     NEVER,
@@ -108,11 +109,13 @@ def _built_as(project: Manifest, output: manifest.Output) -> manifest.Output | N
     return project.every_output()[0] if output.build.files else None
 
 
-def _output(project: Manifest, output: manifest.Output, variants: Sequence[Variant]) -> Output:
+def _output(
+    project: Manifest, output: manifest.Output, variants: Sequence[Variant], is_alone: bool
+) -> Output:
     main, build = project.every_output()[0], output.build
     is_main = output.name == main.name
     built_as = _built_as(project, output)
-    file = f"build-{output.name}.sh" if project.outputs else "build.sh"
+    file = "build.sh" if is_alone else f"build-{output.name}.sh"
     abi3 = bool(built_as and built_as.build.abi3)
     files = list(build.files)
     if is_main and files and any(variant.follows_torch for variant in variants):
@@ -147,10 +150,35 @@ def _output(project: Manifest, output: manifest.Output, variants: Sequence[Varia
     )
 
 
-def resolve(project: Manifest, variants: Sequence[Variant]) -> tuple[Output | None, list[Output]]:
+def _gpu_package(project: Manifest) -> Output:
+    """It asks for a CUDA build, under any Python.
+
+    conda-smithy starts a job for each value of the keys that every output uses. With this one, the
+    Python is not among them.
+    """
+    name = project.package.name
+    needs: dict[str, list[Entry]] = {section: [] for section in requirements.SECTIONS}
+    needs["run"] = [Entry(Jinja(f"{name} {{{{ version }}}} {{{{ variant }}}}_*"))]
+    is_cuda_build = Entry(Jinja(f'ls "${{PREFIX}}"/conda-meta/{name}-{{{{ version }}}}-cuda*.json'))
+    test = Test(requires=[], imports=[], commands=[is_cuda_build], files=[], source_files=[])
+    return Output(f"{name}-gpu", [CPU], [], needs, None, [], False, False, [], [], test)
+
+
+def resolve(
+    project: Manifest, variants: Sequence[Variant], is_feedstock: bool
+) -> tuple[Output | None, list[Output]]:
     """The build that outputs share, if they do, and the outputs."""
     given = project.every_output()
-    outputs = [_output(project, output, variants) for output in given]
+    is_split_by_python = all(
+        o.build.python and not o.build.abi3 for o in given if o.build.install or o is given[0]
+    )
+    has_cuda = any(variant.toolkit for variant in variants)
+    has_name = any(output.name == f"{given[0].name}-gpu" for output in given)
+    is_one_job = (
+        project.matrix.one_job and is_feedstock and has_cuda and is_split_by_python and not has_name
+    )
+    outputs = [_output(project, o, variants, not (project.outputs or is_one_job)) for o in given]
+    outputs += [_gpu_package(project)] * is_one_job
     if not project.build.files:
         return None, outputs
     needs = {section: outputs[0].requirements[section] for section in ("build", "host")}

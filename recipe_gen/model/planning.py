@@ -62,7 +62,7 @@ def _labelled(variants: Sequence[Variant]) -> dict[str, Variant]:
 def resolve(manifest: Manifest, variants: list[Variant], place: Place) -> Plan:
     review.check(manifest, variants)
     labelled, main = _labelled(variants), manifest.sources[0]
-    shared_build, packages = outputs.resolve(manifest, variants)
+    shared_build, packages = outputs.resolve(manifest, variants, place.is_feedstock)
     is_fixed = not (main.path or sources.follows_version(manifest))
     return Plan(
         manifest=manifest,

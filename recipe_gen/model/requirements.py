@@ -74,6 +74,7 @@ def _of_a_build(
     libraries = [*(_TORCH_LIBRARIES if wanted.links_torch else ()), *wanted.cuda_libraries]
     found: dict[str, list[Any]] = {section: [] for section in SECTIONS}
     found["build"] = _compilers(variants)
+    found["build"].append(Entry("sccache", LINUX if "fast" in manifest.forcing.parts else NEVER))
     if build.python:
         cross_python = Jinja("cross-python_{{ target_platform }}")
         found["build"] += [Entry("python", CROSS), Entry(cross_python, CROSS)]

@@ -10,6 +10,7 @@ dependencies:
   - cuda-cuobjdump 13.0.*
   - gxx_linux-64 14.*
   - ccache
+  - sccache
   - ninja
   - pybind11
   - hatchling

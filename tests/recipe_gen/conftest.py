@@ -33,6 +33,24 @@ def forced(tmp_path):
 
 
 @pytest.fixture
+def fast_env(tmp_path_factory):
+    """A cache and a toolchain folder of the test's own, under a name short enough for a socket."""
+    folder = tmp_path_factory.mktemp("t")
+    return {"TMPDIR": str(folder), "SCCACHE_DIR": str(folder / "cache")}
+
+
+@pytest.fixture
+def fast(tmp_path, fast_env):
+    """As `forced`, under `exec --fast`."""
+
+    def call(*command, arch="8.0 10.0", cwd=tmp_path, env=None, **options):
+        flags, env = ("--fast", "--arch", arch), fast_env | (env or {})
+        return recipe_gen("exec", *flags, "--", *command, cwd=cwd, env=env, **options).stdout
+
+    return call
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs recipe-gen, and gives its exit code, stdout and stderr."""
 

@@ -140,3 +140,16 @@ def test_every_platform_and_jetson_get_their_jobs(cli, upstream, tmp_path, form)
     others = [*on_x86("12.9", "13.4"), ("osx-arm64", "None")]
     assert sorted(found) == sorted([*others, *(("linux-aarch64", *job) for job in on_arm)])
     assert cli("render", feedstock, "--check")[0] == 0
+
+
+@pytest.mark.parametrize("form", ["meta", "v1"])
+def test_one_job_builds_every_python(cli, upstream, tmp_path, form):
+    feedstock = tmp_path / "tiny-feedstock"
+    manifest = upstream.feedstock(feedstock)
+    edit(manifest, "[matrix]", '[forcing]\nparts = ["fast"]\n[matrix]\none-job = true')
+    cli("render", feedstock, "--format", form)
+    lint(feedstock)
+    found = rerender(feedstock, pinning(tmp_path, "13.4"))
+    assert sorted(job["cuda_compiler_version"] for job in found) == [["12.9"], ["13.4"], ["None"]]
+    assert [len(set(job["python"])) for job in found] == [2, 2, 2]
+    assert cli("render", feedstock, "--check")[0] == 0

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import tempfile
@@ -12,6 +13,11 @@ from . import HALF_GUARDS_FILE, calls, cost, folder, jobs, note, settings, steps
 from .calls import Option
 
 _ABOUT_HALF = re.compile(rb"__half|__nv_bfloat16")
+_LACKS = re.compile(
+    r"rror.*(?:incomplete|undefined|not (?:been )?declared|has no |not a member|not name|left out)"
+)
+_QUOTED = re.compile(r"[\"'\u2018]([^\"'\u2019]*)")
+_MAX_REPAIRS = 2
 _PROBES = re.compile(r"CMakeTmp|CMakeScratch|CompilerId|meson-private|conftest")
 
 
@@ -23,6 +29,13 @@ def _is_half_fault(call: Sequence[Option], errors: bytes) -> bool:
     )
 
 
+def _missing(errors: bytes) -> set[str]:
+    """The names that a compiler says it lacks."""
+    lines = [line for line in os.fsdecode(errors).splitlines() if _LACKS.search(line)]
+    quoted = (text for line in lines[:50] for text in _QUOTED.findall(line.partition("rror")[2]))
+    return {word for text in quoted for word in re.findall(r"[A-Za-z_]\w*", text)}
+
+
 def _stepwise(
     command: Sequence[str],
     call: list[Option],
@@ -30,26 +43,23 @@ def _stepwise(
     env: Mapping[str, str],
     record: cost.File,
 ) -> jobs.Done[bytes] | None:
-    for is_lean in (True, False):
+    wanted: set[str] | None = set()  # names to keep besides what is reached. None keeps all.
+    for attempt in itertools.count():
         with tempfile.TemporaryDirectory(prefix="steps-") as scratch:
             if not (plan := steps.plan(command, call, is_nvcc, env, scratch)):
-                return None
-            run = steps.Run(plan, scratch, is_lean, record.seconds)
-            try:
-                run.compile(call)
-            except steps.Failed as failure:
-                if jobs.was_killed(failure.done) or _is_half_fault(call, failure.done.stderr):
-                    return failure.done
-                if is_lean:
-                    cause = re.search(r".*rror.*|$", os.fsdecode(failure.done.stderr))
-                    record.lean_fault = cause[0].strip()[:200] if cause else ""
-                if is_lean and run.texts and not any(t.size < t.whole_size for t in run.texts):
-                    return None
-                continue
-            record.add(run.texts, run.is_shared)
-            if record.lean_fault:
-                note(f"NOT LEAN: {plan.source} needs the whole headers ({record.lean_fault})")
-            return jobs.Done([], 0, b"", b"".join(dict.fromkeys(run.said)))
+                break
+            run = steps.Run(plan, scratch, wanted, record.seconds)
+            if not (failure := run.failure(call)):
+                record.add(run.texts, run.is_shared)
+                if wanted is None:
+                    note(f"NOT LEAN: {plan.source} needs its whole headers")
+                return jobs.Done([], 0, b"", b"".join(dict.fromkeys(run.said)))
+        if jobs.was_killed(failure) or _is_half_fault(call, failure.stderr):
+            return failure
+        if wanted is None or not any(text.size < text.whole_size for text in run.texts):
+            break
+        more = _missing(failure.stderr) - wanted
+        wanted = wanted | more if more and attempt < _MAX_REPAIRS else None
     return None
 
 

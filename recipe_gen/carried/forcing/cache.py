@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from . import build_folder, jobs, write
 
@@ -35,9 +36,8 @@ def _server(program: str, env: Mapping[str, str], log: Path) -> Iterator[bool]:
         own["HOME"] = next((u.pw_dir for u in pwd.getpwall() if u.pw_uid == os.getuid()), "/tmp")
     settings = {"SCCACHE_DIRECT": "false", **env, **own}  # its input is preprocessed already
     with log.open("w") as file:
-        server = subprocess.Popen(
-            [program], env=settings, stdout=file, stderr=file, preexec_fn=_end_with_parent
-        )
+        tied: dict[str, Any] = {"preexec_fn": _end_with_parent}  # the launcher has no threads
+        server = subprocess.Popen([program], env=settings, stdout=file, stderr=file, **tied)
     try:
         deadline = time.monotonic() + _START_SECONDS
         while server.poll() is None and time.monotonic() < deadline:

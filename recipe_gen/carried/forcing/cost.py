@@ -36,7 +36,6 @@ def expect(sources: Iterable[str]) -> None:
 class File:
     source: str
     seconds: list[float] = dataclasses.field(default_factory=list)  # of each job
-    lean_fault: str = ""
     size: int = 0
     whole_size: int = 0
     is_shared: bool = False
@@ -117,7 +116,9 @@ class Meter:
             max((peak for name, _, peak in processes if name in _COMPILERS), default=0)
         )
         self.peak = max(self.peak, self.recent[-1])
-        self.total_peak = max(self.total_peak, sum(size for _, size, _ in processes))
+        self.total_peak = max(
+            self.total_peak, sum(size for name, size, _ in processes if name in _COMPILERS)
+        )
         done = [record["source"] for record in self._done()]
         self.start = self.start or (now if self.peak or done else 0)
         need = max(*self.recent, 0 if done else jobs.UNKNOWN_NEED)
@@ -136,7 +137,7 @@ class Meter:
         for source in sorted(seconds, key=lambda source: -seconds[source])[:5]:
             yield f"  {_time(seconds[source]):>7}  {source}"
         peaks = (f"{size / 2**30:.1f} GB" for size in (self.peak, self.total_peak))
-        yield "  Peak memory: {} in one compiler, {} in all.".format(*peaks)
+        yield "  Peak memory: {} in one compiler, {} in all at once.".format(*peaks)
         size, whole = (sum(record[key] for record in done) / 1e6 for key in ("size", "whole_size"))
         saved = [f"lean headers left {size:.0f} of {whole:.0f} MB to compile"] * (size < whole)
         if shared := sum(record["is_shared"] for record in done):

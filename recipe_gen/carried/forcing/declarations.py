@@ -21,7 +21,7 @@ SPECIAL = "special"  # a specialization or a deduction guide of the template tha
 OPERATOR = "operator"  # as a function's name
 
 Names = Tuple[str, ...]  # noqa: UP006
-# Its kind, its names, the classes that its parameters or its target plainly are, and its qualifiers.
+# Its kind, its names, the classes of its parameters or of its target, and its qualifiers.
 Meaning = Tuple[str, Names, Names, Names]  # noqa: UP006
 Piece = Tuple[int, int, str, Names, Names, Names]  # noqa: UP006  (start and end come first)
 

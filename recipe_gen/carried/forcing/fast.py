@@ -14,7 +14,7 @@ from . import BUILD_VARIABLE, script
 
 
 def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
-    script(folder / "lean", "lean")
+    script(folder / "rewrite", "paths")
 
 
 @contextlib.contextmanager

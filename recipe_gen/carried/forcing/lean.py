@@ -8,9 +8,7 @@ text has the stable paths of paths.py.
 from __future__ import annotations
 
 import contextlib
-import gc
 import hashlib
-import json
 import marshal
 import os
 import re
@@ -32,7 +30,7 @@ _USES_PYTHON = re.compile(r"\b(?:_?Py[A-Z_]|THP[A-Z]|pybind11\b|py\s*::|python\s
 _FOR_GPU = re.compile(r"<<<|__attribute__\(\((?:global|device|constant|managed)\)\)")
 _STRUCTURE = (d.OPEN, d.CLOSE, d.PRAGMA, d.DIRECTIVE)
 # In place of a body that nothing uses. If the compiler emits it after all, the assembler stops.
-HOLLOW = '{ __asm__(".err"); __builtin_unreachable(); }'
+_HOLLOW = r"""{ __asm__(".error \"left out '%s'\""); __builtin_unreachable(); }"""
 Reading = Tuple[Optional[List[Piece]], Dict[int, Usage]]  # noqa: UP006, UP045
 _FEW_MISSES, _MANY_MISSES, _MAX_REGIONS = 50, 500, 40_000
 _MAX_JOINED = 200  # headers that one declaration includes
@@ -119,7 +117,7 @@ def _items(text: str, memo: _Memo) -> Iterator[Item]:
             for owner in (name for name in owners if name not in inline) if owners else ():
                 nested = ((*scope[:size], owner) for size in range(len(scope), -1, -1))
                 if not (path := next(filter(namespaces.__contains__, nested), None)):
-                    kind, names, needs = reach.MEMBER, (owner,), needs * (kind == d.SPECIAL)  # noqa: PLW2901
+                    kind, names, needs = reach.MEMBER, (owner,), needs * (kind == d.SPECIAL)
                     break
                 scope = path
             yield Item(region, start, end, kind, names, needs, scope, origin, usages)
@@ -150,18 +148,16 @@ def _place(item: Item) -> str:
     return f"\n# {max(line, 1)} {marker[2]}{marker[4]}\n"
 
 
-def _hollowed(text: str, spans: list[tuple[int, int]]) -> Iterator[str]:
+def _hollowed(text: str, bodies: list[usage.Body]) -> Iterator[str]:
     position = 0
-    for start, end in sorted(spans):
-        lines = re.findall(
-            r"\n(?:# \d.*)?", text[start:end]
-        )  # so that later lines keep their numbers
-        yield from (text[position:start], HOLLOW, *lines)
+    for name, start, end, *_ in sorted(bodies, key=lambda body: body[1]):
+        lines = re.findall(r"\n(?:# \d.*)?", text[start:end])  # later lines keep their numbers
+        yield from (text[position:start], _HOLLOW % name, *lines)
         position = end
     yield text[position:]
 
 
-def _written(items: Sequence[Item], kept: Mapping[int, list[tuple[int, int]]]) -> Iterator[str]:
+def _written(items: Sequence[Item], kept: Mapping[int, list[usage.Body]]) -> Iterator[str]:
     blocks: list[list[Item]] = []  # those that are open, each emptied once it is written
     known: set[Names] = set()
     for index, item in enumerate(items):
@@ -183,7 +179,7 @@ def _written(items: Sequence[Item], kept: Mapping[int, list[tuple[int, int]]]) -
 
 
 def _full_name(item: Item) -> str:
-    return "::".join((*item.scope, *item.names[:1]))
+    return "::".join(("", *item.scope, *item.names[:1]))
 
 
 def _unnested(marker: re.Match[str]) -> str:
@@ -192,10 +188,9 @@ def _unnested(marker: re.Match[str]) -> str:
     return f"\n# {marker[1]} {marker[2]}{marker[4] or ' 3' * bool(is_optional)}"
 
 
-def shaken(
-    text: str, is_device: bool, variables: Collection[str], memo: _Memo
+def _shaken(
+    text: str, is_device: bool, wanted: Collection[str], memo: _Memo
 ) -> tuple[str, bool, list[str]]:
-    """The lean text, whether it lacks the project's Python bindings, and its GPU variables."""
     items = list(_items("\n" + text, memo))
     bindings = _bindings(items) if is_device else set()
     items = [item for index, item in enumerate(items) if index not in bindings]
@@ -203,27 +198,22 @@ def shaken(
     fixed = {i for i, x in enumerate(items) if x.origin < TORCH and x.kind not in _STRUCTURE}
     has_python = any(_USES_PYTHON.search(items[index].usage[0][0]) for index in fixed)
     roots = [index for index, item in enumerate(items) if item.kind in always or index in fixed]
-    if variables:
-        roots += [i for i, x in enumerate(items) if x.names and _full_name(x) in variables]
-    own = (_full_name(x) for x in items if is_device and x.kind == d.ALWAYS and x.origin >= TORCH)
-    body = "".join(_written(items, reach.needed(items, roots, has_python, is_device)))
+    if wanted:  # GPU variables with their namespaces, or plain names
+        named = (
+            pair for pair in enumerate(items) if pair[1].names and pair[1].kind not in _STRUCTURE
+        )
+        roots += [i for i, x in named if x.names[0] in wanted or _full_name(x) in wanted]
+    kept = reach.needed(items, roots, wanted, has_python, is_device)
+    body = "".join(_written(items, kept))
+    own = (_full_name(x) for x in items if is_device and x.kind == d.ALWAYS and x.origin == TORCH)
     # The first markers name the file and its folder.
     first = re.findall(r'^# \d+ "[^\n]*"(?:\n# \d+ "[^\n]*//")?|^', text[:9999])[0]
     return first + _MARKER.sub(_unnested, body) + "\n", bool(bindings), sorted(set(own))
 
 
-def main(file: str, mode: str, names: str, *variables: str) -> None:
-    """Rewrites a preprocessed file, and describes it in FILE.json. The mode: device, host or whole."""
-    gc.disable()
-    whole, files = paths.rewritten(os.fsdecode(Path(file).read_bytes()), json.loads(names))
-    if ".incbin" in whole or "pch_preprocess" in whole:
-        raise SystemExit("error: the compiler would read another file")
-    found: tuple[str, bool, list[str]] = whole, False, []
-    if mode != "whole" and (_OF_TORCH.search(whole) or f'"{paths.PYTHON}/' in whole):
-        with contextlib.ExitStack() as stack:
-            found = shaken(whole, mode == "device", set(variables), memo := _Memo(stack))
-            memo.save()
-    Path(file).write_bytes(data := os.fsencode(found[0]))
-    text = paths.Text(hashlib.sha1(data).hexdigest(), len(found[0]), len(whole), *found[1:], files)
-    Path(f"{file}.json").write_text(json.dumps(text))
-    os._exit(0)  # to free it all takes long
+def shaken(text: str, is_device: bool, wanted: Collection[str]) -> tuple[str, bool, list[str]]:
+    """The lean text, whether it lacks the project's Python bindings, and its GPU variables."""
+    with contextlib.ExitStack() as stack:
+        found = _shaken(text, is_device, wanted, memo := _Memo(stack))
+        memo.save()
+    return found

@@ -6,6 +6,9 @@ A compile's input is then the same in any work folder and under any Python, and 
 
 from __future__ import annotations
 
+import gc
+import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -76,3 +79,20 @@ def rewritten(text: str, names: Mapping[str, str]) -> tuple[str, list[str]]:
     return text, [
         file for file in (re.sub(r"\\(.)", r"\1", f) for f in seen) if os.path.isfile(file)
     ]
+
+
+def main(file: str, mode: str, names: str, *wanted: str) -> None:
+    """Rewrites a preprocessed file, and describes it in FILE.json. Modes: device, host, whole."""
+    gc.disable()
+    whole, files = rewritten(os.fsdecode(Path(file).read_bytes()), json.loads(names))
+    if ".incbin" in whole or "pch_preprocess" in whole:
+        raise SystemExit("error: the compiler would read another file")
+    found: tuple[str, bool, list[str]] = whole, False, []
+    if mode != "whole" and (f'"{TORCH}/' in whole or f'"{PYTHON}/' in whole):
+        from . import lean
+
+        found = lean.shaken(whole, mode == "device", set(wanted))
+    Path(file).write_bytes(data := os.fsencode(found[0]))
+    text = Text(hashlib.sha1(data).hexdigest(), len(found[0]), len(whole), *found[1:], files)
+    Path(f"{file}.json").write_text(json.dumps(text))
+    os._exit(0)  # to free it all would take long

@@ -11,7 +11,7 @@ from __future__ import annotations
 import collections
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from . import declarations as d
@@ -23,6 +23,7 @@ MEMBER = "member"  # a kind: defined outside the class that it names
 OWN, OTHER, TORCH, PYTHON = range(4)
 
 _RESULT = re.compile(r"\b(\w+)[\s&*>]+(\w+)\(")
+_FRIEND = re.compile(r"\bfriend\b[^;({]*\b(\w+)\s*\(")
 _IMPLIED_CALLS = ("begin", "end", "get", "swap", d.OPERATOR)
 _TORCH_SCOPES = [("torch",), ("at",), ("c10",), ("caffe2",)]
 _NO_NAMES = {"", d.OPERATOR, "struct", "union", "enum"}
@@ -110,16 +111,24 @@ class _Choice:
                     self.declared[name].append(index)
                     if item.origin >= TORCH and name not in _NO_NAMES:
                         self.unreached[name].append(index)
+        # Classes that are defined only after an alias or a using-declaration has named them.
+        self.behind: dict[str, list[int]] = collections.defaultdict(list)
+        for index, item in enumerate(items):
+            if item.kind in (d.ALIAS, d.NAMED) and item.scope[:1] in _TORCH_SCOPES and item.names:
+                named = words(item.text) if item.text.startswith(("using", "typedef")) else []
+                for other in (i for name in named for i in self._all(name, d.CLASS) if i > index):
+                    if _last(items[other].scope) in (*named, _last(item.scope)):
+                        self.behind[item.names[0]].append(other)
         self.own_scopes = self._visible(set(own_words))
         self._call(set(_IMPLIED_CALLS))
 
     def _all(self, name: str, *kinds: str) -> list[int]:
         return [index for index in self.declared.get(name, ()) if self.items[index].kind in kinds]
 
-    @functools.lru_cache(None)  # noqa: B019
-    def _definitions(self, name: str) -> dict[tuple[object, ...], list[int]]:
+    @functools.cached_property
+    def _operators(self) -> dict[tuple[object, ...], list[int]]:
         found = collections.defaultdict(list)
-        for index in self._all(name, d.FUNCTION):
+        for index in self._all(d.OPERATOR, d.FUNCTION):
             found[_key(self.items[index])].append(index)
         return found
 
@@ -166,14 +175,21 @@ class _Choice:
                     yield name, searched, name == mention
                 searched = around if is_loose else self._searched("", name)
 
-    def _reached(self, index: int, facts: usage.Facts, is_body: bool) -> Iterator[int]:
+    def _reached(self, index: int, facts: usage.Facts, body: usage.Body | None) -> Iterator[int]:
         item, (mentions, calls, used) = self.items[index], map(str.split, facts)
         self._call(set(calls))
         self.used.update(used)
+        is_template = bool(body and not body[3])  # which sees what comes after it
+        if body or item.origin < TORCH:
+            for name in self.behind.keys() & used:
+                yield from (other for other in self.behind[name] if other < index or is_template)
         if self.unreached.keys().isdisjoint(used):
             return
         named = set(used)
-        whole = set() if is_body and item.scope[:1] in _TORCH_SCOPES else self._whole(item, named)
+        if body and item.scope[:1] in _TORCH_SCOPES:
+            whole = named if is_template else set()
+        else:
+            whole = self._whole(item, named)
         visible = self._visible(named.union(item.scope))
         for name, searched, is_bare in self._lookups(item, mentions, named):
             rest = []
@@ -193,19 +209,48 @@ class _Choice:
             if rest:
                 self.unreached[name] = rest
 
+    def _may_repeat(self, definition: Item, declaration: Item) -> bool:
+        """False if one has a parameter of a class that the other has by no name."""
+        names = set(words(declaration.text))
+        for _ in range(3):
+            aliases = (index for name in names for index in self._all(name, d.ALIAS))
+            names = names.union(*(words(self.items[index].text) for index in aliases))
+        return not any(
+            self.items[index].names[0] == need.rpartition(":")[2] not in names
+            for need in definition.needs
+            for index in self._classes(need, definition.scope) or ()
+        )
+
+    def _definitions(self, index: int) -> Iterator[int]:
+        """Of what an item only declares. A shared library would link without them."""
+        item = self.items[index]
+        promised = item.names if item.kind in (d.PROTOTYPE, d.NAMED) else ()
+        if item.text.startswith("using"):
+            promised = ()
+        elif item.kind in (d.CLASS, d.SPECIAL, MEMBER) and "friend" in item.text:
+            promised = tuple(_FRIEND.findall(item.text))
+        for name in set(promised) - (_NO_NAMES - {d.OPERATOR}):
+            if name == d.OPERATOR:
+                yield from self._operators.get(_key(item), ())
+                continue
+            for other in (i for i in self._all(name, d.FUNCTION, d.NAMED) if i > index):
+                found = self.items[other]
+                is_new = other not in self.kept and found.origin >= TORCH
+                if is_new and found.scope == item.scope and self._may_repeat(found, item):
+                    yield other
+
     def _add(self, index: int) -> Iterator[int]:
         item = self.items[index]
         self.kept.add(index)
         if item.kind != d.FORWARD:
             types = self.types.setdefault(item.scope, set())
             types.update(item.names[:1] * (item.kind == d.CLASS))
-        if item.kind == d.PROTOTYPE:
-            yield from self._definitions(item.names[0]).get(_key(item), ())
+        yield from self._definitions(index)
         facts, bodies = item.usage
         for body in bodies:
             is_idle = self.is_device and body[3]
             self.hollow[_NEVER if is_idle else body[0]].append((index, body))
-        yield from self._reached(index, facts, is_body=False)
+        yield from self._reached(index, facts, None)
 
     def keep(self, indices: list[int]) -> None:
         while indices:
@@ -215,7 +260,7 @@ class _Choice:
                     indices += self._add(index)
             while not indices and (names := self.used.intersection(self.hollow)):
                 for index, body in (pair for name in names for pair in self.hollow.pop(name)):
-                    indices += self._reached(index, body[4], is_body=True)
+                    indices += self._reached(index, body[4], body)
         self.waiting -= self.kept
 
     @functools.lru_cache(None)  # noqa: B019
@@ -270,23 +315,28 @@ class _Choice:
             is_found = True
         elif item.names[0] == d.OPERATOR:
             is_found = item.scope in self.types or self.own_scopes.issuperset(item.scope)
-        elif item.names[0] in self.own_words or item.names[0] in _IMPLIED_CALLS:
+        elif item.scope[:1] not in _TORCH_SCOPES or item.names[0] in self.own_words:
             is_found = bool(self.types.get(item.scope))
-        else:  # one header's call finds another's function only if that is for its own types
+        else:  # a header's call finds a function of torch's only if that is for its own types
             is_found = bool(self.types.get(item.scope, set()).intersection(words(item.text)))
         return is_found and all(self._can_have(n, item, index in self.asked) for n in item.needs)
 
 
 def needed(
-    items: Sequence[Item], roots: list[int], has_python: bool, is_device: bool
-) -> dict[int, list[tuple[int, int]]]:
-    """The items that stay, each with the spans of the function bodies that it can do without."""
+    items: Sequence[Item],
+    roots: list[int],
+    used: Collection[str],
+    has_python: bool,
+    is_device: bool,
+) -> dict[int, list[usage.Body]]:
+    """The items that stay, each with the function bodies that it can do without."""
     own = (items[index].usage[0][2] for index in roots if items[index].origin == OWN)
-    choice = _Choice(items, set(" ".join(own).split()), has_python, is_device)
+    choice = _Choice(items, {*" ".join(own).split(), *_IMPLIED_CALLS}, has_python, is_device)
+    choice.used.update(used)
     while roots:
         choice.keep(roots)
         roots = list(filter(choice.applies, choice.waiting))
-    kept: dict[int, list[tuple[int, int]]] = {index: [] for index in choice.kept}
+    kept: dict[int, list[usage.Body]] = {index: [] for index in choice.kept}
     for index, body in (pair for pairs in choice.hollow.values() for pair in pairs):
-        kept[index].append(body[1:3])
+        kept[index].append(body)
     return kept

@@ -41,10 +41,11 @@ _NVCC_AS_WRITTEN = re.compile(
 _TOOLS = ("cudafe++", "cicc", "ptxas", "fatbinary")
 # What the host has for a kernel template that no device pass has instantiated.
 _NO_KERNEL = b"::cudaLaunchKernel(0, 0, 0, 0, 0, 0);"
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
-class Failed(Exception):  # noqa: N818
+class _Failed(Exception):
     def __init__(self, done: jobs.Done[bytes]) -> None:
         self.done = done
 
@@ -137,8 +138,10 @@ def _write_dependencies(call: Sequence[Option], output: str, files: Iterable[str
 class Run:
     """One attempt at a plan."""
 
-    def __init__(self, plan: Plan, scratch: str, is_lean: bool, seconds: list[float]) -> None:
-        self.plan, self.scratch, self.is_lean, self.seconds = plan, scratch, is_lean, seconds
+    def __init__(
+        self, plan: Plan, scratch: str, wanted: set[str] | None, seconds: list[float]
+    ) -> None:
+        self.plan, self.scratch, self.wanted, self.seconds = plan, scratch, wanted, seconds
         self.said: list[bytes] = []
         self.texts: list[paths.Text] = []
         self.is_shared = False
@@ -147,14 +150,15 @@ class Run:
 
     def _job(self, job: Callable[[], jobs.Done[bytes]]) -> None:
         if (done := jobs.run(job, self.seconds)).returncode:
-            raise Failed(done)
+            raise _Failed(done)
         self.said.append(done.stderr)
 
     def _preprocess(self, line: str, file: str, is_lean: bool) -> paths.Text:
         maps = shlex.join(f"-fmacro-prefix-map={old}={new}" for old, new in self.names.items())
         mode = "whole" if not is_lean else "device" if _is_device(line) else "host"
-        rewrite = [str(folder() / "lean"), file, mode, json.dumps(self.names)]
-        rewrite += sorted({name for text in self.texts for name in text.gpu_variables})
+        rewrite = [str(folder() / "rewrite"), file, mode, json.dumps(self.names)]
+        variables = {name for text in self.texts for name in text.gpu_variables}
+        rewrite += sorted(variables | (self.wanted or set()))
         command = f"{line.rpartition(' -o ')[0]} {maps} -E -o {shlex.quote(file)}"
         whole = ["sh", "-c", f"{command} && {shlex.join(rewrite)}"]
         self._job(lambda: jobs.call(whole, env=self.plan.env))
@@ -190,15 +194,25 @@ class Run:
             (host,) = Path(self.scratch).glob("*.cudafe1.cpp")
             code = host.read_bytes()
             if b"__wrapper__device_stub_" in code and _NO_KERNEL not in code:
-                raise Failed(jobs.Done([], 1, b"", b"error: this nvcc's stubs are unknown"))
+                raise _Failed(jobs.Done([], 1, b"", b"error: this nvcc's stubs are unknown"))
             host.write_bytes(code.replace(_NO_KERNEL, b'__asm__(".err");'))
 
-    def compile(self, call: Sequence[Option]) -> None:
+    def failure(self, call: Sequence[Option]) -> jobs.Done[bytes] | None:
+        """Compiles. Gives the step that failed, if one did."""
+        try:
+            self._compile(call)
+        except _Failed as failed:
+            return failed.done
+        except OSError as error:  # such as a command that is too long
+            return jobs.Done([], 1, b"", os.fsencode(str(error)))
+        return None
+
+    def _compile(self, call: Sequence[Option]) -> None:
         plan, host_text = self.plan, f"{self.scratch}/host.ii"
 
         def preprocess(line: str) -> paths.Text:
             return self._preprocess(
-                line, shlex.split(line)[-1] if plan.tools else host_text, self.is_lean
+                line, shlex.split(line)[-1] if plan.tools else host_text, self.wanted is not None
             )
 
         lines = plan.preprocessing or [plan.host]

@@ -46,6 +46,6 @@ def of(code: str, is_divided: bool) -> Usage:
         if start < end and not _NEEDS_BODY.search(function.head):
             rest.append(code[position:start])
             position = end
-            facts = _facts(code[start:end])
+            facts = _facts(function.head.partition("(")[2] + code[start:end])
             bodies.append(("" if is_implied else name, start, end, not is_template, facts))
     return _facts(" ; ".join([*rest, code[position:]]), virtual), bodies

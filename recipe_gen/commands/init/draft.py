@@ -100,6 +100,7 @@ def _matrix(about: Metadata, found: Findings, links_torch: bool) -> Iterator[str
     yield "\n[matrix]"
     yield _pair("cuda", [*(["none"] if found.cpu_only else []), *toolkits.DEFAULT_CUDAS])
     yield _pair("python", [toolkits.DRAFT_PYTHON])
+    yield _pair("one-job", True, "in a feedstock, all Pythons share a job and its device passes")
     if links_torch:
         yield _pair("torch", trials.TORCH)
     yield "\n[floors]"
@@ -160,7 +161,8 @@ def _forcing(root: Path, found: Findings, kinds: set[str], scripts: list[str]) -
     needed = [(part, why) for part in reasons for why, holds in reasons[part].items() if holds]
     yield "\n[forcing]"
     yield from (f"# {part}: {why}" for part, why in needed)
-    yield _pair("parts", list(dict(needed)))
+    yield "# fast: the same binaries at a lower cost"
+    yield _pair("parts", [*dict(needed), "fast"])
 
 
 def _module(root: Path, extension: Extension, variants: str, when: str | None) -> Iterator[str]:
