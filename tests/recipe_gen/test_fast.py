@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -110,7 +111,7 @@ def test_a_kernel_that_only_the_bindings_instantiate_is_built(fast, tmp_path):
     write(tmp_path / "vendor", go_h=vendor + "{ k<T><<<1, 1>>>(nullptr); }")
     source = "#include <Python.h>\n#include <go.h>\nPyObject* f() { go<int>(); return nullptr; }"
     folder = write(tmp_path / "project", a_cu=source, setup_py="")
-    include = f"-I{Path(sys.prefix, 'include').glob('python3*').__next__()}"
+    include = f"-I{sysconfig.get_path('include')}"
     fast(
         "nvcc",
         include,
@@ -250,13 +251,13 @@ def test_the_smallest_arch_list_serves_the_same_gpus(given, expected):
 
 
 def test_a_recipe_carries_the_fast_part_only_if_its_manifest_asks(project):
-    recipe = project.with_name("recipe")
+    recipe, flags = project.with_name("recipe"), ("--cuda", "13.0", "--arch", "9.0")
     edit(project, "[matrix]", '[forcing]\nparts = ["compilers", "parallel"]\n[matrix]')
-    render(project)
+    render(project, *flags)
     assert "sccache" not in (recipe / "meta.yaml").read_text()
     assert not (recipe / "forcing/lean.py").exists()
     edit(project, '"compilers", "parallel"', '"fast"')
-    render(project)
+    render(project, *flags)
     assert "- sccache  # [linux]" in (recipe / "meta.yaml").read_text()
     command = [sys.executable, recipe / "forcing", "13.0", "nvcc", "-c", TINY / "kernel.cu"]
     env = {"SCCACHE_DIR": str(project.with_name("cache")), "PYTHONPATH": ""}

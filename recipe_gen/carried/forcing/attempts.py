@@ -44,6 +44,7 @@ def _stepwise(
     record: cost.File,
 ) -> jobs.Done[bytes] | None:
     wanted: set[str] | None = set()  # names to keep besides what is reached. None keeps all.
+    cause = ""
     for attempt in itertools.count():
         with tempfile.TemporaryDirectory(prefix="steps-") as scratch:
             if not (plan := steps.plan(command, call, is_nvcc, env, scratch)):
@@ -52,12 +53,13 @@ def _stepwise(
             if not (failure := run.failure(call)):
                 record.add(run.texts, run.is_shared)
                 if wanted is None:
-                    note(f"NOT LEAN: {plan.source} needs its whole headers")
+                    note(f"NOT LEAN: {plan.source} needs its whole headers ({cause})")
                 return jobs.Done([], 0, b"", b"".join(dict.fromkeys(run.said)))
         if jobs.was_killed(failure) or _is_half_fault(call, failure.stderr):
             return failure
         if wanted is None or not any(text.size < text.whole_size for text in run.texts):
             break
+        cause = re.findall(r"rror:? (.*)|$", os.fsdecode(failure.stderr))[0][:120]
         more = _missing(failure.stderr) - wanted
         wanted = wanted | more if more and attempt < _MAX_REPAIRS else None
     return None

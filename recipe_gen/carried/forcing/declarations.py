@@ -65,9 +65,11 @@ _TYPE = re.compile(
 _DECLARATOR = re.compile(r"\b((?:\w+\s*@?\s*::\s*)*)~?\s*\b(\w+)\s*(@?)\s*([(=[,]|$)")
 _CALL = re.compile(rf"\b(\w+)\s*({_PARENS})")
 _SPECIAL = re.compile(r"\b(\w+)\s*<(?=([\w\s:,<>&*.]*?)>\s*(?:$|[(=]|(?<=\s):\s|final))")
+_TYPED = re.compile(r"^[\w\s:<>,]*(?:[\w>]\s+\w|\w\s*[*&]+\s*(?:[,)]|$))|^\s*(?:const|void)\b")
 _PARAMETER = re.compile(
     r"\s*(?:const\s+)?(?:\w*::)*?((?:\w+::)?\w+)\s*@?(?:\s*const\b)?[\s&]*\w*\s*"
 )
+_RUN_ANYWAY = re.compile(r"\(\([^)]*\b_*(?:constructor|destructor|used|section)_*\b")
 _DEVICE = re.compile(r"__attribute__\s*\(\(\s*(?:device|constant|managed)\s*\)\)")
 words = re.compile(r"[A-Za-z_]\w*", re.ASCII).findall
 
@@ -147,6 +149,9 @@ def _object(found: re.Match[str], head: str, flat: str, body: str, is_template: 
     is_local = owners or is_template or re.search(r"inline|static|constexpr", before)
     if re.match(r'\s*(?:["\d]|\w+\s*::\s*\*)', inside) or (body and not is_local):
         return ALWAYS, (name,), (), owners  # a variable with arguments, or an exported function
+    is_stored = re.search(r"\b(?:static|inline|thread_local)\b|^const\b[^*&]*$", before)
+    if is_stored and not (body or is_template) and inside.strip() and not _TYPED.search(inside):
+        return VARIABLE, (name,), (), owners  # as in: static Registrar entry(name);
     if not (owners or before.strip()):
         return SPECIAL, (name,), (), ()
     return FUNCTION if body else PROTOTYPE, (name,), _classes(inside, head), owners
@@ -181,7 +186,8 @@ def _meaning(written: str, body: str) -> Meaning:
         is_template = bool(templates) and "template" in head
         meaning = _object(found, head, flat, body, is_template)
         is_on_gpu = found[4] != "(" and not is_template and _DEVICE.search(written)
-        return (ALWAYS, *meaning[1:]) if is_on_gpu else meaning
+        is_run = "__attribute" in written and _RUN_ANYWAY.search(written)
+        return (ALWAYS, *meaning[1:]) if is_on_gpu or is_run else meaning
     return ALWAYS, (), (), ()
 
 

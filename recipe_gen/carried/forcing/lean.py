@@ -196,7 +196,8 @@ def _shaken(
     items = [item for index, item in enumerate(items) if index not in bindings]
     always = (d.ALWAYS,) if is_device else (d.ALWAYS, d.VARIABLE)
     fixed = {i for i, x in enumerate(items) if x.origin < TORCH and x.kind not in _STRUCTURE}
-    has_python = any(_USES_PYTHON.search(items[index].usage[0][0]) for index in fixed)
+    is_repair = any(not name.startswith("::") for name in wanted)
+    has_python = is_repair or any(_USES_PYTHON.search(items[index].usage[0][0]) for index in fixed)
     roots = [index for index, item in enumerate(items) if item.kind in always or index in fixed]
     if wanted:  # GPU variables with their namespaces, or plain names
         named = (

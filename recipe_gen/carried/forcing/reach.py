@@ -24,6 +24,8 @@ OWN, OTHER, TORCH, PYTHON = range(4)
 
 _RESULT = re.compile(r"\b(\w+)[\s&*>]+(\w+)\(")
 _FRIEND = re.compile(r"\bfriend\b[^;({]*\b(\w+)\s*\(")
+# Each Python includes these in another order. The C++ library has no use for them but by chance.
+_POSIX = re.compile(r'\n# \d+ "[^"]*/(?:unistd|sys/time|sys/stat)\.h"')
 _IMPLIED_CALLS = ("begin", "end", "get", "swap", d.OPERATOR)
 _TORCH_SCOPES = [("torch",), ("at",), ("c10",), ("caffe2",)]
 _NO_NAMES = {"", d.OPERATOR, "struct", "union", "enum"}
@@ -190,6 +192,8 @@ class _Choice:
             whole = named if is_template else set()
         else:
             whole = self._whole(item, named)
+        is_system = item.origin != OWN and item.scope[:1] in ((), ("std",))
+        is_system = is_system and not _POSIX.match(item.region)
         visible = self._visible(named.union(item.scope))
         for name, searched, is_bare in self._lookups(item, mentions, named):
             rest = []
@@ -199,6 +203,7 @@ class _Choice:
                 is_seen = _last(found.scope) in searched and visible.issuperset(found.scope)
                 # torch's variables have the names of its ops, such as `index`.
                 is_op = found.kind in _FUNCTIONS and found.scope == ("at",) and item.origin == TORCH
+                is_seen = is_seen and not (is_system and _POSIX.match(found.region))
                 if not (is_reached and is_seen) or (is_op and is_bare and name not in calls):
                     rest.append(other)
                 elif found.kind in _FUNCTIONS and found.needs and self.declared[name][1:]:
@@ -224,7 +229,7 @@ class _Choice:
     def _definitions(self, index: int) -> Iterator[int]:
         """Of what an item only declares. A shared library would link without them."""
         item = self.items[index]
-        promised = item.names if item.kind in (d.PROTOTYPE, d.NAMED) else ()
+        promised = item.names if item.kind in (d.PROTOTYPE, d.NAMED, d.VARIABLE) else ()
         if item.text.startswith("using"):
             promised = ()
         elif item.kind in (d.CLASS, d.SPECIAL, MEMBER) and "friend" in item.text:
@@ -293,6 +298,8 @@ class _Choice:
         """Whether code that stays could have an object of a class, or come by one."""
         classes = self._classes(need, item.scope)
         if classes is None or self.kept.intersection(classes):
+            return True
+        if by_conversion and usage.BRACED + item.names[0] in self.called:
             return True
         is_deduced = item.text.startswith("template")
         return by_conversion and any(

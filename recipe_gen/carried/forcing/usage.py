@@ -15,17 +15,21 @@ Facts = Tuple[str, str, str]  # noqa: UP006
 Body = Tuple[str, int, int, bool, Facts]  # noqa: UP006
 Usage = Tuple[Facts, List[Body]]  # noqa: UP006
 
+BRACED = "{"  # before the name of a call, of any kind, with an argument in braces
 _MENTION = re.compile(r"\.(?<=[\w)\]]\.)\w+\b(?!::)|([A-Za-z_]\w*(?:\s*::\s*\w+)*)", re.ASCII)
-_BARE_CALL = re.compile(r"(?:[-(,=;{}?!|+*/<)\[]|[^-]>|&&| :|return)\s*(\w+)\s*[(<]", re.ASCII)
+_BARE_CALL = re.compile(r"(?:[-(,=;{}?!|+*/<)\[]|[^-]>|&&| :|return)\s*(\w+)(?=\s*[(<])", re.ASCII)
+_BRACED_CALL = re.compile(r"\b(\w+)\s*\((?=(?:[^;(){]|\([^();]*\))*\{)", re.ASCII)
 # Their bodies may matter to a type, a constant or the GPU, with no call that the host emits.
-_NEEDS_BODY = re.compile(r"\b(?:const(?:expr|eval)|auto)\b|\(\((?:device|_*used_*|_*constructor_*)")
+_NEEDS_BODY = re.compile(
+    r"\b(?:const(?:expr|eval)|auto)\b|\(\((?:device|[^)]*\b_*(?:used|(?:con|de)structor))"
+)
 _IS_VIRTUAL = re.compile(r"\b(?:virtual|override|final)\b")
 
 
 def _facts(code: str, more: set[str] | None = None) -> Facts:
     mentions = {"".join(mention.split()) for mention in set(_MENTION.findall(code))}
-    found = mentions, set(_BARE_CALL.findall(code)), {*d.words(code), *(more or ())}
-    return " ".join(found[0]), " ".join(found[1]), " ".join(found[2])
+    calls = {*_BARE_CALL.findall(code), *(BRACED + name for name in _BRACED_CALL.findall(code))}
+    return " ".join(mentions), " ".join(calls), " ".join({*d.words(code), *(more or ())})
 
 
 def of(code: str, is_divided: bool) -> Usage:
