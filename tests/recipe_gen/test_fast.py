@@ -142,7 +142,8 @@ class Build(build_ext):
             print("setup.py caught it")
 
 linked = {"libraries": ["base"], "library_dirs": ["out"]}
-extensions = [Extension("base", ["base.cpp", "same.cpp"]), Extension("user", ["user.cpp", "same.cpp"], **linked)]
+extensions = [Extension("base", ["base.cpp", "same.cpp"])]
+extensions += [Extension("user", ["user.cpp", "same.cpp"], **linked)]
 setup(name="x", ext_modules=extensions, cmdclass={"build_ext": Build})
 """
 # Each waits in the preprocessor until the other has begun, which a serial build would not survive.

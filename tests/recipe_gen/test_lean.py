@@ -152,7 +152,8 @@ TRAPS = [
         "N::f()",
     ),
     (
-        "\n#pragma pack(push, 1)\nstruct Unused {}; struct A { char c; int x; };\n#pragma pack(pop)\n",
+        "\n#pragma pack(push, 1)\nstruct Unused {}; struct A { char c; int x; };"
+        "\n#pragma pack(pop)\n",
         "sizeof(N::A) - 3",
     ),
     (

@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
-from . import HALF_GUARDS_FILE, calls, cost, folder, jobs, note, settings, steps
+from . import HALF_GUARDS_FILE, calls, cost, folder, jobs, note, plans, settings, steps
 from .calls import Option
 
 _ABOUT_HALF = re.compile(rb"__half|__nv_bfloat16")
@@ -47,7 +47,7 @@ def _stepwise(
     cause = ""
     for attempt in itertools.count():
         with tempfile.TemporaryDirectory(prefix="steps-") as scratch:
-            if not (plan := steps.plan(command, call, is_nvcc, env, scratch)):
+            if not (plan := plans.plan(command, call, is_nvcc, env, scratch)):
                 break
             run = steps.Run(plan, scratch, wanted, record.seconds)
             if not (failure := run.failure(call)):

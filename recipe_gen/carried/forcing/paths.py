@@ -46,7 +46,9 @@ def stable(source: str, includes: Iterable[str], env: Mapping[str, str]) -> dict
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX", "BUILD_PREFIX", "PREFIX"):
         names[env.get(variable, "")] = f"/{variable.lower()}"
     names[str(folder())] = "/forcing"
-    for include in includes:
+    # gcc may resolve the links in a system folder's path.
+    folders = (os.path.join(os.getcwd(), given) for given in includes)
+    for include in (path for given in folders for path in (given, os.path.realpath(given))):
         if os.path.isfile(f"{include}/Python.h"):
             names[include] = PYTHON
         elif os.path.isdir(f"{include}/c10") and os.path.isdir(f"{include}/ATen"):

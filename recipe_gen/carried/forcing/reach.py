@@ -124,6 +124,7 @@ class _Choice:
         self.own_scopes = self._visible(set(own_words))
         self._call(set(_IMPLIED_CALLS))
 
+    @functools.lru_cache(None)  # noqa: B019
     def _all(self, name: str, *kinds: str) -> list[int]:
         return [index for index in self.declared.get(name, ()) if self.items[index].kind in kinds]
 
@@ -216,6 +217,8 @@ class _Choice:
 
     def _may_repeat(self, definition: Item, declaration: Item) -> bool:
         """False if one has a parameter of a class that the other has by no name."""
+        if definition.needs == declaration.needs:
+            return True
         names = set(words(declaration.text))
         for _ in range(3):
             aliases = (index for name in names for index in self._all(name, d.ALIAS))
