@@ -15,7 +15,7 @@ _PART_MODULES = {
     "parallel": ("parallel", "hooks"),
     "fast": (
         *("attempts", "cache", "cost", "declarations", "extensions", "fast"),
-        *("jobs", "lean", "paths", "plans", "reach", "steps", "usage"),
+        *("jobs", "lean", "lookup", "paths", "plans", "reach", "steps", "usage"),
     ),
 }
 CHECKS = ("checks", "coverage", "fatbin", "kernels", "names", "promises", "units")

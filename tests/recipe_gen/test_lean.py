@@ -157,6 +157,17 @@ TRAPS = [
         "sizeof(N::A) - 3",
     ),
     (
+        "struct A; template <class> struct T { enum { v = 1 }; };"
+        "template <> struct T<A> { enum { v = 2 }; }; inline int f() { return T<A>::v; }"
+        "struct A {};",
+        "N::f()",
+    ),
+    (
+        "enum E { e }; namespace ops { inline int operator+(E, int) { return 2; } }"
+        "inline int f() { using namespace ops; return e + 1; }",
+        "N::f()",
+    ),
+    (
         "template <class X, class = void> struct Has { enum { v = 1 }; }; struct A {};"
         "template <class X> struct Has<X, decltype(probe(X{}))> { enum { v = 2 }; };"
         "void probe(A);",

@@ -19,7 +19,7 @@ from typing import Dict, List, Optional, Tuple  # noqa: UP035
 from . import declarations as d
 from . import digest, folder, jobs, paths, reach, usage
 from .declarations import Names, Piece
-from .reach import OTHER, OWN, PYTHON, TORCH, Item
+from .lookup import MEMBER, OTHER, OWN, PYTHON, TORCH, Item
 from .usage import Usage
 
 _ENTRY = re.compile(r'\n# \d+ "[^\n]*" [12]')
@@ -117,7 +117,7 @@ def _items(text: str, memo: _Memo) -> Iterator[Item]:
             for owner in (name for name in owners if name not in inline) if owners else ():
                 nested = ((*scope[:size], owner) for size in range(len(scope), -1, -1))
                 if not (path := next(filter(namespaces.__contains__, nested), None)):
-                    kind, names, needs = reach.MEMBER, (owner,), needs * (kind == d.SPECIAL)
+                    kind, names, needs = MEMBER, (owner,), needs * (kind == d.SPECIAL)
                     break
                 scope = path
             yield Item(region, start, end, kind, names, needs, scope, origin, usages)
@@ -126,10 +126,12 @@ def _items(text: str, memo: _Memo) -> Iterator[Item]:
 def _bindings(items: Sequence[Item]) -> set[int]:
     """The project's code that uses Python, unless a kernel may depend on any of it."""
     own = {
-        i: x.usage[0] for i, x in enumerate(items) if x.origin == OWN and x.kind not in _STRUCTURE
+        i: usage.Facts(*x.usage[0])
+        for i, x in enumerate(items)
+        if x.origin == OWN and x.kind not in _STRUCTURE
     }
-    found = more = {index for index, facts in own.items() if _USES_PYTHON.search(facts[0])}
-    used = {index: set(facts[2].split()) for index, facts in own.items()} if found else {}
+    found = more = {index for index, facts in own.items() if _USES_PYTHON.search(facts.mentions)}
+    used = {index: set(facts.words.split()) for index, facts in own.items()} if found else {}
     while more:
         names = {name for index in more for name in items[index].names}
         more = {index for index in own.keys() - found if names & used[index]}
@@ -150,7 +152,7 @@ def _place(item: Item) -> str:
 
 def _hollowed(text: str, bodies: list[usage.Body]) -> Iterator[str]:
     position = 0
-    for name, start, end, *_ in sorted(bodies, key=lambda body: body[1]):
+    for name, start, end, *_ in sorted(bodies, key=lambda body: body.start):
         lines = re.findall(r"\n(?:# \d.*)?", text[start:end])  # later lines keep their numbers
         yield from (text[position:start], _HOLLOW % name, *lines)
         position = end

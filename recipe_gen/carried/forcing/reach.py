@@ -3,211 +3,120 @@
 
 A declaration stays if later code that stays has its name and can see its namespace, so a name keeps
 every overload that could be called. What applies without being named, such as an operator or a
-specialization, stays whenever the classes that it is for do.
+specialization, stays whenever the classes that it is for do. A function's body stays if its name
+is used anywhere.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
 
 from . import declarations as d
-from . import usage
 from .declarations import Names, words
-
-MEMBER = "member"  # a kind: defined outside the class that it names
-# Where an item comes from. The last two came in through torch or Python, and may be left out.
-OWN, OTHER, TORCH, PYTHON = range(4)
+from .lookup import MEMBER, NO_NAMES, OTHER, OWN, PYTHON, TORCH, Index, Item
+from .usage import BRACED, Body, Facts
 
 _RESULT = re.compile(r"\b(\w+)[\s&*>]+(\w+)\(")
-_FRIEND = re.compile(r"\bfriend\b[^;({]*\b(\w+)\s*\(")
-# Each Python includes these in another order. The C++ library has no use for them but by chance.
+# Each Python includes these in another order. The C++ library has their names only by chance.
 _POSIX = re.compile(r'\n# \d+ "[^"]*/(?:unistd|sys/time|sys/stat)\.h"')
-_IMPLIED_CALLS = ("begin", "end", "get", "swap", d.OPERATOR)
-_TORCH_SCOPES = [("torch",), ("at",), ("c10",), ("caffe2",)]
-_NO_NAMES = {"", d.OPERATOR, "struct", "union", "enum"}
+_IMPLIED_CALLS = {"begin", "end", "get", "swap", d.OPERATOR}
 _NEVER = " "  # the name of no function
 _FUNCTIONS = (d.FUNCTION, d.PROTOTYPE)
 
 
-class Item(NamedTuple):
-    region: str
-    start: int
-    end: int
-    kind: str
-    names: Names
-    needs: Names
-    scope: Names
-    origin: int
-    usages: dict[int, usage.Usage]  # of its region's items, by start, as far as they are known
-
-    @property
-    def text(self) -> str:
-        return self.region[self.start : self.end]
-
-    @property
-    def code(self) -> str:
-        return d.masked("\n" + self.text)[1:]
-
-    @property
-    def usage(self) -> usage.Usage:
-        if self.start not in self.usages:
-            self.usages[self.start] = usage.of(self.code, is_divided=self.origin >= TORCH)
-        return self.usages[self.start]
-
-
-def _last(scope: Names) -> str:
-    return scope[-1] if scope else ""
-
-
-def _key(item: Item) -> tuple[object, ...]:
-    """The same for a function's declaration and its definition."""
-    return (item.scope, *(need.rpartition(":")[2] for need in item.needs))
-
-
-def _converts(item: Item) -> bool:
-    """Whether a class has, or may inherit, an implicit constructor that can take one argument."""
-    name, code = item.names[0], item.code
-    for before, arguments in re.findall(rf"[;{{}}:]([^;{{}}:]*)\b{name}\s*\(([^;{{)]*)", code):
-        first, *rest = d.flattened(arguments).split(",")
-        is_unary = first.strip() and all("=" in other or "..." in other for other in rest)
-        if is_unary and name not in words(first) and not re.search("explicit|return|~", before):
-            return True
-    return bool(re.search(r"\busing\s[^=;]*\b(\w+)(?:<[^;]*>)?::\1\s*;", code))
+def _is_chance(user: Item, found: Item, is_call: bool) -> bool:
+    """Whether a bare name that matches is known to be a variable's or a member's."""
+    if found.scope == ("at",):  # torch's variables have the names of its ops, such as `index`
+        return found.kind in _FUNCTIONS and user.origin == TORCH and not is_call
+    is_system = user.origin != OWN and user.scope[:1] in ((), ("std",))
+    return is_system and bool(_POSIX.match(found.region)) and not _POSIX.match(user.region)
 
 
 class _Choice:
     """Grows from what must stay, until nothing more can be reached."""
 
-    def __init__(
-        self, items: Sequence[Item], own_words: set[str], has_python: bool, is_device: bool
-    ) -> None:
-        self.items, self.own_words, self.is_device = items, own_words, is_device
+    def __init__(self, index: Index, own_words: set[str], is_device: bool) -> None:
+        self.index, self.items = index, index.items
+        self.own_words, self.is_device = own_words, is_device
         self.kept: set[int] = set()
         self.asked: set[int] = set()  # overloads that are named, and wait for their classes
-        self.waiting: set[int] = set()  # those, and all else that may come to apply
+        # Those, and all else that may come to apply.
+        self.waiting = {i for i, item in enumerate(self.items) if item.kind in (MEMBER, d.SPECIAL)}
         self.called: set[str] = set()
         self.used = {"", *_IMPLIED_CALLS}  # the names of functions that need their bodies
-        self.hollow: dict[str, list[tuple[int, usage.Body]]] = collections.defaultdict(list)
+        self.hollow: dict[str, list[tuple[int, Body]]] = collections.defaultdict(list)
         self.types: dict[Names, set[str]] = {(): set()}  # of each scope where something stays
-        self.declared: dict[str, list[int]] = collections.defaultdict(list)
-        self.unreached: dict[str, list[int]] = collections.defaultdict(list)
-        self.barred = -1 if has_python else PYTHON
-        self.directives = []
-        # What a lookup in a namespace also looks in, each by its last name.
-        self.nominated: dict[str, set[str]] = collections.defaultdict(set)
-        for index, item in enumerate(items):
-            if item.kind == d.DIRECTIVE:
-                self.directives.append(({*item.scope, item.names[0]} - {""}, item.names[1:]))
-                self.nominated[item.names[0] or _last(item.scope)].add(item.names[-1])
-            elif item.kind == d.OPEN:
-                for name in item.needs:  # it is inline
-                    self.nominated[name].add(_last(item.scope))
-            elif item.kind in (MEMBER, d.SPECIAL):
-                self.waiting.add(index)
-            else:
-                for name in item.names:
-                    self.declared[name].append(index)
-                    if item.origin >= TORCH and name not in _NO_NAMES:
-                        self.unreached[name].append(index)
-        # Classes that are defined only after an alias or a using-declaration has named them.
-        self.behind: dict[str, list[int]] = collections.defaultdict(list)
-        for index, item in enumerate(items):
-            if item.kind in (d.ALIAS, d.NAMED) and item.scope[:1] in _TORCH_SCOPES and item.names:
-                named = words(item.text) if item.text.startswith(("using", "typedef")) else []
-                for other in (i for name in named for i in self._all(name, d.CLASS) if i > index):
-                    if _last(items[other].scope) in (*named, _last(item.scope)):
-                        self.behind[item.names[0]].append(other)
-        self.own_scopes = self._visible(set(own_words))
-        self._call(set(_IMPLIED_CALLS))
-
-    @functools.lru_cache(None)  # noqa: B019
-    def _all(self, name: str, *kinds: str) -> list[int]:
-        return [index for index in self.declared.get(name, ()) if self.items[index].kind in kinds]
-
-    @functools.cached_property
-    def _operators(self) -> dict[tuple[object, ...], list[int]]:
-        found = collections.defaultdict(list)
-        for index in self._all(d.OPERATOR, d.FUNCTION):
-            found[_key(self.items[index])].append(index)
-        return found
+        self.opened = index.visible(set(own_words))  # namespaces whose operators are in sight
+        self.behind = index.behind_aliases()
+        self.unreached = {
+            name: optional
+            for name, found in index.declared.items()
+            if name not in NO_NAMES and name != d.OPERATOR
+            if (optional := [i for i in found if self.items[i].origin >= TORCH])
+        }
+        self._call(_IMPLIED_CALLS)
 
     def _call(self, names: set[str]) -> None:
         for name in names - self.called:
-            self.waiting.update(self._all(name, *_FUNCTIONS))
+            self.waiting.update(self.index.named(name, *_FUNCTIONS))
         self.called |= names
 
-    def _visible(self, seen: set[str]) -> set[str]:
-        size = -1
-        while size < (size := len(seen)):
-            seen.update(n for key, nominated in self.directives if key <= seen for n in nominated)
-        return seen
-
-    @functools.lru_cache(None)  # noqa: B019
-    def _searched(self, *namespaces: str) -> set[str]:
-        found = more = set(namespaces)
-        while more := {name for own in more for name in self.nominated.get(own, ())} - found:
-            found = found | more
-        return found
-
-    def _whole(self, item: Item, named: set[str]) -> set[str]:
+    def _whole(self, item: Item, named: set[str], body: Body | None) -> set[str]:
         """Classes that are defined only later, and whose members may be used through this."""
         is_mere = item.kind in (d.ALIAS, d.FORWARD, d.PROTOTYPE) and item.origin == OTHER
-        if item.scope[:1] not in _TORCH_SCOPES and not is_mere:
+        if not (item.is_torchs or is_mere):
             return named
+        if body:
+            return named if body.is_template else set()
+        is_own_use = self.own_words.intersection(item.names)
         if item.kind == d.ALIAS:
-            is_direct = self.own_words.intersection(item.names)
-            return named if is_direct else set(words(" ".join(item.needs)))
-        if item.kind == d.CLASS or self.own_words.intersection(item.names):
-            return {result for result, name in _RESULT.findall(item.text) if name in self.own_words}
-        return set()
+            return named if is_own_use else set(words(" ".join(item.needs)))
+        results = _RESULT.findall(item.text) if item.kind == d.CLASS or is_own_use else []
+        return {result for result, name in results if name in self.own_words}
 
     def _lookups(
-        self, item: Item, mentions: list[str], named: set[str]
+        self, item: Item, facts: Facts, named: set[str]
     ) -> Iterator[tuple[str, set[str], bool]]:
-        """Each name that may find something new, with the namespaces that it is looked for in."""
+        """Each name that may find something new, where it is looked for, and whether it is bare."""
         is_loose = "namespace" in named  # it has a using-directive or an alias of its own
-        around = self._searched("", *item.scope, *(named if is_loose else ()))
-        for mention in mentions:
+        around = self.index.searched("", *item.scope, *(named if is_loose else ()))
+        for mention in facts.mentions.split():
             searched = around
             for name in mention.split("::"):
                 if name in self.unreached:
                     yield name, searched, name == mention
-                searched = around if is_loose else self._searched("", name)
+                searched = around if is_loose else self.index.searched("", name)
 
-    def _reached(self, index: int, facts: usage.Facts, body: usage.Body | None) -> Iterator[int]:
-        item, (mentions, calls, used) = self.items[index], map(str.split, facts)
-        self._call(set(calls))
-        self.used.update(used)
-        is_template = bool(body and not body[3])  # which sees what comes after it
-        if body or item.origin < TORCH:
-            for name in self.behind.keys() & used:
-                yield from (other for other in self.behind[name] if other < index or is_template)
-        if self.unreached.keys().isdisjoint(used):
+    def _reached(self, position: int, facts: Facts, body: Body | None) -> Iterator[int]:
+        item, named, calls = (
+            self.items[position],
+            set(facts.words.split()),
+            set(facts.calls.split()),
+        )
+        self._call(calls)
+        self.used |= named
+        if "namespace" in named or (d.OPERATOR in named and item.text.startswith("using")):
+            self.opened |= self.index.searched(*named)
+        for name in self.behind.keys() & named if body or item.origin < TORCH else ():
+            yield from (i for i in self.behind[name] if i < position or (body and body.is_template))
+        if self.unreached.keys().isdisjoint(named):
             return
-        named = set(used)
-        if body and item.scope[:1] in _TORCH_SCOPES:
-            whole = named if is_template else set()
-        else:
-            whole = self._whole(item, named)
-        is_system = item.origin != OWN and item.scope[:1] in ((), ("std",))
-        is_system = is_system and not _POSIX.match(item.region)
-        visible = self._visible(named.union(item.scope))
-        for name, searched, is_bare in self._lookups(item, mentions, named):
+        whole, visible = self._whole(item, named, body), self.index.visible({*named, *item.scope})
+        for name, searched, is_bare in self._lookups(item, facts, named):
             rest = []
             for other in self.unreached.pop(name):
                 found = self.items[other]
-                is_reached = other < index or (name in whole and found.kind == d.CLASS)
-                is_seen = _last(found.scope) in searched and visible.issuperset(found.scope)
-                # torch's variables have the names of its ops, such as `index`.
-                is_op = found.kind in _FUNCTIONS and found.scope == ("at",) and item.origin == TORCH
-                is_seen = is_seen and not (is_system and _POSIX.match(found.region))
-                if not (is_reached and is_seen) or (is_op and is_bare and name not in calls):
+                is_found = (
+                    (other < position or (name in whole and found.kind == d.CLASS))
+                    and found.namespace in searched
+                    and visible.issuperset(found.scope)
+                    and not (is_bare and _is_chance(item, found, name in calls))
+                )
+                if not is_found:
                     rest.append(other)
-                elif found.kind in _FUNCTIONS and found.needs and self.declared[name][1:]:
+                elif found.kind in _FUNCTIONS and found.needs and self.index.declared[name][1:]:
                     self.asked.add(other)
                     self.waiting.add(other)
                 else:
@@ -215,121 +124,65 @@ class _Choice:
             if rest:
                 self.unreached[name] = rest
 
-    def _may_repeat(self, definition: Item, declaration: Item) -> bool:
-        """False if one has a parameter of a class that the other has by no name."""
-        if definition.needs == declaration.needs:
-            return True
-        names = set(words(declaration.text))
-        for _ in range(3):
-            aliases = (index for name in names for index in self._all(name, d.ALIAS))
-            names = names.union(*(words(self.items[index].text) for index in aliases))
-        return not any(
-            self.items[index].names[0] == need.rpartition(":")[2] not in names
-            for need in definition.needs
-            for index in self._classes(need, definition.scope) or ()
-        )
-
-    def _definitions(self, index: int) -> Iterator[int]:
-        """Of what an item only declares. A shared library would link without them."""
-        item = self.items[index]
-        promised = item.names if item.kind in (d.PROTOTYPE, d.NAMED, d.VARIABLE) else ()
-        if item.text.startswith("using"):
-            promised = ()
-        elif item.kind in (d.CLASS, d.SPECIAL, MEMBER) and "friend" in item.text:
-            promised = tuple(_FRIEND.findall(item.text))
-        for name in set(promised) - (_NO_NAMES - {d.OPERATOR}):
-            if name == d.OPERATOR:
-                yield from self._operators.get(_key(item), ())
-                continue
-            for other in (i for i in self._all(name, d.FUNCTION, d.NAMED) if i > index):
-                found = self.items[other]
-                is_new = other not in self.kept and found.origin >= TORCH
-                if is_new and found.scope == item.scope and self._may_repeat(found, item):
-                    yield other
-
-    def _add(self, index: int) -> Iterator[int]:
-        item = self.items[index]
-        self.kept.add(index)
+    def _add(self, position: int) -> Iterator[int]:
+        item = self.items[position]
+        self.kept.add(position)
         if item.kind != d.FORWARD:
-            types = self.types.setdefault(item.scope, set())
-            types.update(item.names[:1] * (item.kind == d.CLASS))
-        yield from self._definitions(index)
+            if item.scope not in self.types:
+                self.opened |= self.index.searched("", *item.scope)
+            self.types.setdefault(item.scope, set()).update(item.names[:1] * (item.kind == d.CLASS))
+        yield from self.index.definitions(position)
         facts, bodies = item.usage
-        for body in bodies:
-            is_idle = self.is_device and body[3]
-            self.hollow[_NEVER if is_idle else body[0]].append((index, body))
-        yield from self._reached(index, facts, None)
+        for body in (Body(*fields) for fields in bodies):
+            # A device pass needs a host function only for the kernels that it may instantiate.
+            is_idle = self.is_device and not body.is_template
+            self.hollow[_NEVER if is_idle else body.name].append((position, body))
+        yield from self._reached(position, Facts(*facts), None)
 
-    def keep(self, indices: list[int]) -> None:
-        while indices:
-            while indices:
-                self.waiting.discard(index := indices.pop())
-                if index not in self.kept and self.items[index].origin != self.barred:
-                    indices += self._add(index)
-            while not indices and (names := self.used.intersection(self.hollow)):
-                for index, body in (pair for name in names for pair in self.hollow.pop(name)):
-                    indices += self._reached(index, body[4], body)
+    def keep(self, positions: list[int], has_python: bool) -> None:
+        while positions:
+            while positions:
+                self.waiting.discard(position := positions.pop())
+                is_allowed = has_python or self.items[position].origin != PYTHON
+                if is_allowed and position not in self.kept:
+                    positions += self._add(position)
+            while not positions and (names := self.used.intersection(self.hollow)):
+                for position, body in (pair for name in names for pair in self.hollow.pop(name)):
+                    positions += self._reached(position, Facts(*body.facts), body)
         self.waiting -= self.kept
 
-    @functools.lru_cache(None)  # noqa: B019
-    def _classes(self, need: str, scope: Names, depth: int = 4) -> list[int] | None:
-        """The definitions that a type's name may stand for. None if it may be anything else."""
-        *qualifiers, name = need.split("::")
-        searched = self._searched(*(qualifiers[-1:] or ("", *scope)))
-        types = self._all(name, d.CLASS, d.ALIAS, d.NAMED)
-        near = [index for index in types if _last(self.items[index].scope) in searched]
-        if any(self.items[index].kind == d.NAMED for index in near):  # a using-declaration
-            near = [index for index in types if self.items[index].kind != d.NAMED]
-        if qualifiers and not near:  # it may be a class within a class
-            owners = self._all(qualifiers[-1], d.CLASS)
-            return owners if owners and not self._all(qualifiers[-1], d.ALIAS) else None
-        found = []
-        for index, item in ((index, self.items[index]) for index in near):
-            if item.kind == d.CLASS:
-                found.append(index)
-            elif (
-                depth
-                and item.needs
-                and (more := self._classes(*item.needs[:1], item.scope, depth - 1))
-            ):
-                found += more
-            else:
-                return None
-        return found or None
-
-    def _can_have(self, need: str, item: Item, by_conversion: bool) -> bool:
-        """Whether code that stays could have an object of a class, or come by one."""
-        classes = self._classes(need, item.scope)
+    def _can_have(self, need: str, position: int) -> bool:
+        """Whether code that stays could give an item an argument of a class."""
+        item, classes = self.items[position], self.index.classes(need, self.items[position].scope)
         if classes is None or self.kept.intersection(classes):
             return True
-        if by_conversion and usage.BRACED + item.names[0] in self.called:
-            return True
+        if position < max(classes):  # then to have declared the class is enough
+            name = self.items[classes[0]].names[0]
+            if self.kept.intersection(self.index.named(name, d.FORWARD)):
+                return True
+        if position not in self.asked:
+            return False
         is_deduced = item.text.startswith("template")
-        return by_conversion and any(
-            not (is_deduced and own.text.startswith("template")) and _converts(own)
+        return BRACED + item.names[0] in self.called or any(
+            not (is_deduced and own.text.startswith("template")) and own.converts()
             for own in map(self.items.__getitem__, classes)
         )
 
-    def applies(self, index: int) -> bool:
+    def applies(self, position: int) -> bool:
         """Whether code that stays could use it, where its name alone does not say."""
-        item = self.items[index]
+        item = self.items[position]
         if item.kind in (MEMBER, d.SPECIAL):
-            owners = [
-                other
-                for other in self.declared.get(item.names[0], ())
-                if self.items[other].scope[: len(item.scope)] == item.scope
-                and (item.kind == d.SPECIAL or self.items[other].kind == d.CLASS)
-            ]
+            owners = self.index.owners(item)
             is_found = not owners or bool(self.kept.intersection(owners))
-        elif index in self.asked:
+        elif position in self.asked:
             is_found = True
         elif item.names[0] == d.OPERATOR:
-            is_found = item.scope in self.types or self.own_scopes.issuperset(item.scope)
-        elif item.scope[:1] not in _TORCH_SCOPES or item.names[0] in self.own_words:
+            is_found = item.scope in self.types or self.opened.issuperset(item.scope)
+        elif not item.is_torchs or item.names[0] in self.own_words:
             is_found = bool(self.types.get(item.scope))
         else:  # a header's call finds a function of torch's only if that is for its own types
             is_found = bool(self.types.get(item.scope, set()).intersection(words(item.text)))
-        return is_found and all(self._can_have(n, item, index in self.asked) for n in item.needs)
+        return is_found and all(self._can_have(need, position) for need in item.needs)
 
 
 def needed(
@@ -338,15 +191,15 @@ def needed(
     used: Collection[str],
     has_python: bool,
     is_device: bool,
-) -> dict[int, list[usage.Body]]:
+) -> dict[int, list[Body]]:
     """The items that stay, each with the function bodies that it can do without."""
-    own = (items[index].usage[0][2] for index in roots if items[index].origin == OWN)
-    choice = _Choice(items, {*" ".join(own).split(), *_IMPLIED_CALLS}, has_python, is_device)
+    own = (Facts(*items[i].usage[0]).words for i in roots if items[i].origin == OWN)
+    choice = _Choice(Index(items), {*" ".join(own).split(), *_IMPLIED_CALLS}, is_device)
     choice.used.update(used)
     while roots:
-        choice.keep(roots)
+        choice.keep(roots, has_python)
         roots = list(filter(choice.applies, choice.waiting))
-    kept: dict[int, list[usage.Body]] = {index: [] for index in choice.kept}
-    for index, body in (pair for pairs in choice.hollow.values() for pair in pairs):
-        kept[index].append(body)
+    kept: dict[int, list[Body]] = {position: [] for position in choice.kept}
+    for position, body in (pair for pairs in choice.hollow.values() for pair in pairs):
+        kept[position].append(body)
     return kept

@@ -83,8 +83,8 @@ class Run:
 
     def _read(self) -> None:
         def device_pass(line: str) -> paths.Text:
-            first_flag = f" -I{shlex.quote(self.overlay)} -"
-            return self._preprocess(line.replace(" -", first_flag, 1), _output(line), "device")
+            first_flags = f" -I{shlex.quote(self.overlay)} -ftrack-macro-expansion=0 -"
+            return self._preprocess(line.replace(" -", first_flags, 1), _output(line), "device")
 
         lines = self.plan.preprocessing
         device = [line for line in lines if " -D__CUDA_ARCH__=" in line]

@@ -4,16 +4,30 @@
 from __future__ import annotations
 
 import re
-from typing import List, Tuple  # noqa: UP035
+from typing import List, NamedTuple, Tuple  # noqa: UP035
 
 from . import declarations as d
 
-# Words with spaces between: the names that are looked up, each with its qualifiers; the calls with
-# no qualifier, which may find a function by its arguments; and every word.
-Facts = Tuple[str, str, str]  # noqa: UP006
-# The name whose use needs it, or ""; its start and end; whether a device pass can never need it.
-Body = Tuple[str, int, int, bool, Facts]  # noqa: UP006
-Usage = Tuple[Facts, List[Body]]  # noqa: UP006
+Words = Tuple[str, str, str]  # noqa: UP006
+# The declaration's own Facts and each Body, as the plain tuples that can be stored.
+Usage = Tuple[Words, List[Tuple[str, int, int, bool, Words]]]  # noqa: UP006
+
+
+class Facts(NamedTuple):
+    """Each has spaces between its words."""
+
+    mentions: str  # the names that are looked up, each with its qualifiers
+    calls: str  # those with no qualifier, which may find a function by its arguments
+    words: str
+
+
+class Body(NamedTuple):
+    name: str  # whose use needs it; none for a constructor or an operator
+    start: int
+    end: int
+    is_template: bool
+    facts: Words
+
 
 BRACED = "{"  # before the name of a call, of any kind, with an argument in braces
 _MENTION = re.compile(r"\.(?<=[\w)\]]\.)\w+\b(?!::)|([A-Za-z_]\w*(?:\s*::\s*\w+)*)", re.ASCII)
@@ -26,7 +40,7 @@ _NEEDS_BODY = re.compile(
 _IS_VIRTUAL = re.compile(r"\b(?:virtual|override|final)\b")
 
 
-def _facts(code: str, more: set[str] | None = None) -> Facts:
+def _facts(code: str, more: set[str] | None = None) -> Words:
     mentions = {"".join(mention.split()) for mention in set(_MENTION.findall(code))}
     calls = {*_BARE_CALL.findall(code), *(BRACED + name for name in _BRACED_CALL.findall(code))}
     return " ".join(mentions), " ".join(calls), " ".join({*d.words(code), *(more or ())})
@@ -37,7 +51,7 @@ def of(code: str, is_divided: bool) -> Usage:
     if not (is_divided and "(" in code):
         return _facts(code), []
     rest, position, virtual = [], 0, set()
-    bodies: list[Body] = []
+    bodies = []
     for function in d.functions(code):
         name, start, end = function.name, function.body_start, function.body_end
         is_template = "template" in code[:40] or "template" in function.head
@@ -51,5 +65,5 @@ def of(code: str, is_divided: bool) -> Usage:
             rest.append(code[position:start])
             position = end
             facts = _facts(function.head.partition("(")[2] + code[start:end])
-            bodies.append(("" if is_implied else name, start, end, not is_template, facts))
+            bodies.append(("" if is_implied else name, start, end, is_template, facts))
     return _facts(" ; ".join([*rest, code[position:]]), virtual), bodies
