@@ -227,7 +227,7 @@ def capped():
 def test_files_of_3_gb_build_with_8_jobs_under_7_gb(capped, fast_env, tmp_path, first):
     """After a small first file, too many are let in, and the killed ones must run again."""
     large = "struct A { char a[1 << 20]; constexpr A(int n) : a() { for (auto& x : a) x = n++; } };"
-    large += "".join(f"\nconstexpr A a{n}({n});" for n in range(5))
+    large += "".join(f"\nconstexpr A a{n}({n});" for n in range(6))
     write(tmp_path, small_cpp="int x;", **{f"f{n}_cpp": f"{large} int f{n};" for n in range(8)})
     call = "c++ -fconstexpr-loop-limit=9999999 -fconstexpr-ops-limit=999999999 -c {0}.cpp -o {0}.o"
     build = f"{call.format('small')}; sleep 1; " * (first == "small")

@@ -1,7 +1,9 @@
 """What the real rattler-build and conda-smithy make of the files."""
 
 import json
+import re
 import shutil
+import uuid
 
 import pytest
 import tomli
@@ -153,3 +155,29 @@ def test_one_job_builds_every_python(cli, upstream, tmp_path, form):
     assert sorted(job["cuda_compiler_version"] for job in found) == [["12.9"], ["13.4"], ["None"]]
     assert [len(set(job["python"])) for job in found] == [2, 2, 2]
     assert cli("render", feedstock, "--check")[0] == 0
+
+
+BUILDERS = {
+    "meta": "conda mambabuild recipe -m pins.yaml --croot out --override-channels -c conda-forge",
+    "v1": "rattler-build build -r recipe -m pins.yaml --output-dir out -c conda-forge",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", BUILDERS)
+def test_a_fast_job_shares_its_passes_between_pythons(cli, upstream, tmp_path, form):
+    feedstock = tmp_path / "tiny-feedstock"
+    manifest = upstream.feedstock(feedstock)
+    step = f"nvcc -c kernel.cu -o extra.o -Dscale=new_{uuid.uuid4().hex}"  # in no earlier cache
+    more = f'[build]\nbefore = ["{step}"]\n[forcing]\nparts = ["fast"]\n[matrix]\none-job = true'
+    edit(manifest, "[matrix]", more)
+    flags = ("--format", form, "--cuda", "12.9", "--arch", "9.0")
+    cli("render", feedstock, *flags)
+    cli("render", feedstock, *flags, "--python", "3.12,3.13", "-o", tmp_path / "local")
+    shutil.copy(tmp_path / "local/conda_build_config.yaml", feedstock / "pins.yaml")
+    said = run_in("tools", *BUILDERS[form].split(), cwd=feedstock).stdout
+    names = sorted(
+        path.name.partition("-1.10-")[0] for path in feedstock.glob("out/linux-64/tiny*")
+    )
+    assert names == ["tiny", "tiny", "tiny-gpu"]
+    assert re.findall(r"(\d+) of (\d+) compiler passes came", said) == [("0", "4"), ("4", "4")]

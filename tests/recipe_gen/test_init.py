@@ -82,7 +82,7 @@ def test_a_project_that_is_silently_cpu_only(source, init):
     found = init(folder)
     assert snapshot(folder) == before
     assert found["switches"] == {"cuda": {"WANT_GPU": "yes"}}
-    assert found["forcing"]["parts"] == []
+    assert found["forcing"]["parts"] == ["fast"]
     assert "setup.py:7 asks about the GPU: torch.cuda.is_available" in found["text"]
     assert [found["package"][key] for key in ("name", "version", "license")] == [
         "my-ops",
@@ -102,7 +102,7 @@ def test_a_project_that_is_silently_cpu_only(source, init):
 
 def test_a_project_with_no_switch_gets_its_probes_answered(source, init):
     found = init(source(PROBING.replace(' or os.getenv("WANT_GPU", "no") == "yes"', "")))
-    assert (found["switches"]["cuda"], found["forcing"]["parts"]) == ({}, ["gpu-probes"])
+    assert (found["switches"]["cuda"], found["forcing"]["parts"]) == ({}, ["gpu-probes", "fast"])
 
 
 def test_a_project_that_downloads_and_has_archs_of_its_own(source, init):
@@ -121,7 +121,7 @@ setup(**about, ext_modules=[CUDAExtension("ops", both, extra_compile_args=flags)
         "arch-lists": {"MY_ARCHS": "80;90"},
     }
     assert found["floors"] == {"cuda": "11.6", "arch": "8.0"}
-    assert found["forcing"]["parts"] == ["compilers"]
+    assert found["forcing"]["parts"] == ["compilers", "fast"]
     assert "none" not in found["matrix"]["cuda"]
 
 
