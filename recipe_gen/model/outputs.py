@@ -158,7 +158,9 @@ def _gpu_package(project: Manifest) -> Output:
     """
     name = project.package.name
     needs: dict[str, list[Entry]] = {section: [] for section in requirements.SECTIONS}
-    needs["run"] = [Entry(Jinja(f"{name} {{{{ version }}}} {{{{ variant }}}}_*"))]
+    needs["run"] = [Entry(Jinja(f"{name} {{{{ version }}}}"))]
+    # In `run`, conda-build would take this for the exact build of another output, and stop.
+    needs["constraints"] = [Entry(Jinja(f"{name} * {{{{ variant }}}}_*"))]
     is_cuda_build = Entry(Jinja(f'ls "${{PREFIX}}"/conda-meta/{name}-{{{{ version }}}}-cuda*.json'))
     test = Test(requires=[], imports=[], commands=[is_cuda_build], files=[], source_files=[])
     return Output(f"{name}-gpu", [CPU], [], needs, None, [], False, False, [], [], test)

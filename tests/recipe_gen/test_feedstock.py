@@ -1,15 +1,17 @@
 """What the real rattler-build and conda-smithy make of the files."""
 
+import hashlib
 import json
 import re
 import shutil
 import uuid
+from pathlib import Path
 
 import pytest
 import tomli
 
 from feedstocks import lint, pinning, rendered, rerender, tools_prefix
-from support import HOSTILE, ROOT, build_environment, edit, run_in
+from support import HOSTILE, ROOT, TINY, build_environment, edit, run_in
 
 
 def test_rattler_build_sees_the_exact_variants_and_text_stays_text(cli, project):
@@ -167,7 +169,12 @@ BUILDERS = {
 @pytest.mark.parametrize("form", BUILDERS)
 def test_a_fast_job_shares_its_passes_between_pythons(cli, upstream, tmp_path, form):
     feedstock = tmp_path / "tiny-feedstock"
-    manifest = upstream.feedstock(feedstock)
+    archive = Path(
+        shutil.make_archive(upstream.root / "team/tiny-1.10", "gztar", TINY.parent, "tiny")
+    )
+    sha256 = hashlib.sha256(archive.read_bytes()).hexdigest()
+    source = f'url = "{upstream.url}-{{version}}.tar.gz"\nsha256 = "{sha256}"'
+    manifest = upstream.feedstock(feedstock, source)
     step = f"nvcc -c kernel.cu -o extra.o -Dscale=new_{uuid.uuid4().hex}"  # in no earlier cache
     more = f'[build]\nbefore = ["{step}"]\n[forcing]\nparts = ["fast"]\n[matrix]\none-job = true'
     edit(manifest, "[matrix]", more)

@@ -117,12 +117,17 @@ class Run:
             return list(pool.map(function, arguments))
 
     def _device_code(self, tools: list[list[str]]) -> None:
-        def stage(words: list[str]) -> int:
-            name = os.path.basename(words[0])
-            return 0 if "--gen_module_id_file" in words else max(TOOLS.index(name), 1)
+        def with_its_ptxas(words: list[str]) -> None:
+            for step in [words] * (words not in first) + [w for w in ptxas if words[-1] in w[:-1]]:
+                self._tool(step)
 
-        for number in range(len(TOOLS)):
-            self._each(self._tool, [words for words in tools if stage(words) == number])
+        cudafe, cicc, ptxas, fatbinary = (
+            [words for words in tools if os.path.basename(words[0]) == name] for name in TOOLS
+        )
+        first = [words for words in tools if "--gen_module_id_file" in words]  # the others read it
+        self._each(self._tool, first)
+        self._each(with_its_ptxas, cicc + cudafe)
+        self._each(self._tool, fatbinary)
         if any(text.lacks_bindings for text in self.texts):
             (host,) = Path(self.scratch).glob("*.cudafe1.cpp")
             code = host.read_bytes()
