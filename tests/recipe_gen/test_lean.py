@@ -111,6 +111,12 @@ TRAPS = [
         "inline int f(B&& b) { return b.v(); }",
         "N::f(N::D{})",
     ),
+    (
+        "inline int f(...) { return 1; } namespace in {"
+        "struct F { int operator()(int) const { return 2; } } inline constexpr f{};"
+        "inline int g() { return f(0); } }",
+        "N::in::g()",
+    ),
     ("inline int n = 1; static const int registered = ++n;", "N::n"),
     ("inline int n = 1; struct R { R(int) { ++n; } }; static R r(n);", "N::n"),
     ("inline int n = 1; __attribute__((constructor)) static void start() { ++n; }", "N::n"),
@@ -168,6 +174,11 @@ TRAPS = [
         "N::f()",
     ),
     (
+        "template <class X> int f(X) { return 1; } template <class> concept Any = true;"
+        "template <class X> requires Any<X> && requires(X x) { x + 1; } int f(X) { return 2; }",
+        "N::f(0)",
+    ),
+    (
         "template <class X, class = void> struct Has { enum { v = 1 }; }; struct A {};"
         "template <class X> struct Has<X, decltype(probe(X{}))> { enum { v = 2 }; };"
         "void probe(A);",
@@ -193,6 +204,6 @@ def test_what_applies_without_being_named_stays(fast, tmp_path, seed):
     lines = (f'printf("%d=%d ", {n}, int({text}));' for n, text in zip(used, shown, strict=True))
     source = f"#include <cstdio>\n#include <ATen/all.h>\nint main() {{ {' '.join(lines)} }}"
     (project / "main.cpp").write_text(source)
-    build = f"c++ -std=c++17 -I{tmp_path}/torch/include -c main.cpp -o main.o && c++ main.o"
+    build = f"c++ -std=c++20 -I{tmp_path}/torch/include -c main.cpp -o main.o && c++ main.o"
     fast("sh", "-c", build, cwd=project)
     assert run(project / "a.out").stdout.split() == [f"{n}=2" for n in used]

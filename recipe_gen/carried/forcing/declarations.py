@@ -52,6 +52,9 @@ _PREFIX = re.compile(
     r'^(?:extern\s*""\s*)?(?:template\s*@\s*)+|^extern\s*""\s*|(?<=^extern) template\b'
 )
 _NO_RESULT = re.compile(r"\b(?:public|private|protected|template|inline|explicit|virtual)\b")
+_REQUIREMENTS = re.compile(rf"(requires|&&|\|\|)\s*requires\s*(?:{_PARENS}\s*)?(?=\{{){_GROUP}")
+_TERM = r"\s*(?:\(\)|(?:::)?\w+(?:\s*@)?(?:\s*::\s*\w+(?:\s*@)?)*)"
+_CLAUSE = re.compile(rf"\brequires\b{_TERM}(?:\s*(?:&&|\|\|){_TERM})*\s*")
 _OPENING = re.compile(r'\s*(?:extern\s*""\s*|(inline\s+)?namespace\b([\w\s:]*))')
 _OPERATOR = re.compile(r'\boperator\b\s*(?:""\s*(\w+)|\(\s*\)|[^(;]*)')
 _ANGLES = re.compile(r"<[^<>]*>")
@@ -98,7 +101,14 @@ def flattened(head: str) -> str:
     flat, count = re.sub("->|<=|<<| >= ", " ", _BRACES.sub("()", head)), 1
     while count and "<" in flat:
         flat, count = _ANGLES.subn("@", flat)
-    return flat
+    return _CLAUSE.sub("", flat) if "requires" in flat else flat
+
+
+def without_requirements(code: str) -> str:
+    """Of the same length. The braces of a requires-expression would pass for a body."""
+    if "requires" not in code:
+        return code
+    return _REQUIREMENTS.sub(lambda match: f"{match[1]} true".ljust(len(match[0])), code)
 
 
 def _classes(arguments: str, head: str) -> Names:
@@ -127,7 +137,7 @@ def _type(found: re.Match[str], head: str, flat: str, body: str) -> Meaning:
     owners, name = tuple(words(found[1])), found[2]
     if found[3]:
         return _special(name, head, owners)
-    if body and not re.search(r"\}\s*;$", _NOISE.sub("", body[-200:])):
+    if body and words(_NOISE.sub("", _BRACES.sub("", body, 1))):
         return ALWAYS, (name,), (), ()  # it defines a variable too
     is_open = re.search(r"\benum\b(?!\s+(?:class|struct)\b)", flat) or not name
     values = re.findall(r"[{,]\s*(\w+)", body) if is_open else []
@@ -236,7 +246,7 @@ def functions(code: str, position: int = 0) -> Iterator[Function]:
 
 def pieces(text: str) -> list[Piece] | None:
     """None if the text ends within a declaration."""
-    code, position = masked(text), 0
+    code, position = without_requirements(masked(text)), 0
     found: list[Piece] = []
     while True:
         visible = _START.search(code, position)

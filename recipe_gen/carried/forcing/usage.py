@@ -52,7 +52,7 @@ def of(code: str, is_divided: bool) -> Usage:
         return _facts(code), []
     rest, position, virtual = [], 0, set()
     bodies = []
-    for function in d.functions(code):
+    for function in d.functions(d.without_requirements(code)):
         name, start, end = function.name, function.body_start, function.body_end
         is_template = "template" in code[:40] or "template" in function.head
         is_implied = name == d.OPERATOR or function.is_special
