@@ -16,6 +16,7 @@ import glob, importlib.util, sys, torch
 for name in ("factory", "gradient", "layers", "pasted"):
     (path,) = glob.glob(f"{name}.*so") or glob.glob("together.*so")
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, path))
+    module.__spec__.loader.exec_module(module)
     print(*module.result(torch.tensor([1.0, 3.0, 2.0]), torch.float64, torch.device("cpu")))
 """
 
