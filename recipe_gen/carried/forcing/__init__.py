@@ -14,11 +14,11 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..archs import Arch
+from ..archs import Arch, ArchList
 
 FOLDER_VARIABLE = "RECIPE_GEN_FORCING"  # the toolchain's folder, which holds settings.json
 LOG_VARIABLE = "RECIPE_GEN_LOG"  # a file for the summary; nothing is ever decided from it
@@ -45,6 +45,10 @@ def is_fast() -> bool:
 
 def settings() -> dict[str, Any]:
     return dict(json.loads((folder() / "settings.json").read_text(encoding="utf-8")))
+
+
+def asked_archs(target: Mapping[str, Any]) -> ArchList:
+    return ArchList(*(tuple(map(Arch.named, target[key])) for key in ("archs", "ptx")))
 
 
 def capability() -> tuple[int, int]:

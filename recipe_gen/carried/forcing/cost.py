@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..archs import Arch, ArchList
-from . import build_folder, jobs
+from ..archs import ArchList
+from . import asked_archs, build_folder, jobs, watch
 from .paths import Text
 
 _LOOK_SECONDS, _PROGRESS_SECONDS, _MEMORY_SECONDS = 0.3, 10, 120
@@ -67,9 +67,8 @@ def _memory(process: Path) -> Iterator[tuple[str, int, int]]:
     with contextlib.suppress(OSError, KeyError):  # it may end at any moment
         status = dict(re.findall(r"(Name|VmRSS|VmHWM):\s*(\S+)", (process / "status").read_text()))
         yield status["Name"], int(status["VmRSS"]) * 1024, int(status["VmHWM"]) * 1024
-        for children in process.glob("task/*/children"):
-            for child in children.read_text().split():
-                yield from _memory(process.with_name(child))
+        for child in watch.children(process):
+            yield from _memory(child)
 
 
 def _time(seconds: float) -> str:
@@ -79,7 +78,7 @@ def _time(seconds: float) -> str:
 class Meter:
     def __init__(self, folder: Path, count: int, target: Mapping[str, Any]) -> None:
         self.folder, self.count, self.memory = folder, count, jobs.free_memory()
-        self.archs = ArchList(*(tuple(map(Arch.named, target[key])) for key in ("archs", "ptx")))
+        self.archs = asked_archs(target)
         self.records: list[dict[str, Any]] = []
         self.recent: collections.deque[int] = collections.deque(
             maxlen=int(_MEMORY_SECONDS / _LOOK_SECONDS)

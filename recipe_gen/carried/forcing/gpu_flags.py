@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..archs import Arch, ArchList, serving
-from . import OWN_ARCHS, calls, choice, kept_file
+from . import OWN_ARCHS, asked_archs, calls, choice, kept_file
 from .calls import Option, option, values, without
 from .choice import Code
 
@@ -100,7 +100,7 @@ def attempts(
     call: list[Option], target: Mapping[str, Any], is_nvcc: bool
 ) -> Iterator[tuple[list[Option], list[str]]]:
     """The calls to try in turn, each with what it changes. Each is closer to the project's own."""
-    asked = ArchList(*(tuple(map(Arch.named, target[key])) for key in ("archs", "ptx")))
+    asked = asked_archs(target)
     if values(call, *calls.ONE_ARCH):
         yield _one_arch(call, asked, is_nvcc)
         return

@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     preprocessing: list[str]  # lines of shell
     tools: list[list[str]]
     host: str  # a line of shell
+    includes: list[str]
     host_flags: list[str]  # the compiler, and its flags that matter after preprocessing
 
 
@@ -81,7 +82,8 @@ def plan(
         return None
     steps = [shlex.split(line) for line in lines]
     program, *flags = steps[-1]
-    kept = [own for own in calls.parse(flags, False) if not _OF_PREPROCESSOR.fullmatch(own.name)]
+    options = calls.parse(flags, False)
+    kept = [own for own in options if not _OF_PREPROCESSOR.fullmatch(own.name)]
     tools = [
         [step[0].replace("$CICC_PATH", env.get("CICC_PATH", "")), *step[1:]]
         for step in steps[:-1]
@@ -93,10 +95,11 @@ def plan(
         and all(os.path.basename(tool[0]) in TOOLS and "-lto" not in tool for tool in tools)
         and all(" -E " in line for line in preprocessing)
         and all(_OF_COMPILER.fullmatch(own.name) and "/" not in own.value for own in kept)
-        and values(calls.parse(flags, False), calls.INPUT)[1:] == []
+        and values(options, calls.INPUT)[1:] == []
     )
     host_flags = [program, *(word for own in kept for word in own.words)]
-    found = Plan(files[0], outputs[-1], env, preprocessing, tools, lines[-1], host_flags)
+    includes = values(options, "-I", "-isystem")
+    found = Plan(files[0], outputs[-1], env, preprocessing, tools, lines[-1], includes, host_flags)
     return found if is_known else None
 
 

@@ -18,8 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from . import build_folder, cache, calls, digest, folder, jobs, paths, plans, write
-from .calls import Option, values
+from . import build_folder, cache, digest, folder, jobs, paths, plans, write
+from .calls import Option
 from .plans import TOOLS, Plan
 
 _OP = re.compile(r"ATen/ops/(\w+?)(?:_ops|_native|_meta)?\.h")
@@ -49,8 +49,7 @@ class Run:
         self.said: list[bytes] = []
         self.texts: list[paths.Text] = []
         self.is_shared = False
-        includes = values(calls.parse(shlex.split(plan.host), False), "-I", "-isystem")
-        self.names = {**paths.stable(plan.source, includes, plan.env), scratch: "/nvcc"}
+        self.names = {**paths.stable(plan.source, plan.includes, plan.env), scratch: "/nvcc"}
         self.overlay = f"{scratch}/overlay"
 
     def _job(self, job: Callable[[], jobs.Done[bytes]]) -> None:

@@ -15,6 +15,11 @@ _COMPILER = re.compile(r"nvcc|(.+-)?(gcc|[cg]\+\+|clang(\+\+)?)(-[\d.]+)?")
 _HAS_WORK = re.compile(rb"\.(cu|c|cc|cpp|cxx|hip)\0|\0-dlink\0")
 
 
+def children(process: Path) -> Iterator[Path]:
+    for listed in process.glob("task/*/children"):
+        yield from map(process.with_name, listed.read_text().split())
+
+
 def _below(process: Path) -> Iterator[str]:
     with contextlib.suppress(OSError):  # it may end at any moment
         program = os.readlink(process / "exe")
@@ -25,9 +30,8 @@ def _below(process: Path) -> Iterator[str]:
             if is_direct and _HAS_WORK.search(words) and not is_query:
                 yield program
             return
-        for children in process.glob("task/*/children"):
-            for child in children.read_text().split():
-                yield from _below(process.with_name(child))
+        for child in children(process):
+            yield from _below(child)
 
 
 def unwrapped(pid: int) -> set[str]:

@@ -161,7 +161,7 @@ def _forcing(root: Path, found: Findings, kinds: set[str], scripts: list[str]) -
     needed = [(part, why) for part in reasons for why, holds in reasons[part].items() if holds]
     yield "\n[forcing]"
     yield from (f"# {part}: {why}" for part, why in needed)
-    yield "# fast: the same binaries at a lower cost"
+    yield "# fast: the same kernels at a lower cost"
     yield _pair("parts", [*dict(needed), "fast"])
 
 
