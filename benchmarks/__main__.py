@@ -14,6 +14,7 @@ SUITES = {
     "gpu": (cases.gpu, measure.gpu_clock),
     "shapes": (cases.shapes, measure.gpu_clock),
     "views": (cases.views, measure.gpu_clock),
+    "linear": (cases.linear, measure.gpu_clock),
     "host": (cases.host, measure.host_clock),
     "cpu": (cases.cpu, measure.cpu_clock),
 }
@@ -30,6 +31,7 @@ def run(suite: str, peers: list[str], only: str, folder: Path | None) -> None:
     listed, clock = SUITES[suite]
     field = {"dsops": contenders.ours(), **{name: contenders.PEERS[name]() for name in peers}}
     field |= {"dense": contenders.dense()} if suite == "views" else {}
+    field |= {"torch's int4": contenders.torch_int4()} if suite == "linear" else {}
     names = ["copy"] * (clock is measure.gpu_clock) + list(field)
     lines, results = [f"{_title(suite)}. Microseconds.\n", report.header(names)], {}
     print("", *lines, sep="\n")

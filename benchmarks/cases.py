@@ -82,6 +82,9 @@ def gpu() -> Iterator[Case]:
     yield from (_fused("int8", 4096), _fused("int8", 8192), _fused("fp8", 8192))
     x = functools.partial(rand, 16384, 8192)
     yield Case("swiglu_quantize", "bf16 16384 x 8192, int8", lambda: (x(), x(), "int8", 128))
+    logits = functools.partial(rand, 1024, 128256)
+    target = functools.partial(torch.randint, 128256, (1024,), device="cuda")
+    yield Case("cross_entropy", "bf16 1024 x 128256", lambda: (logits(), target()))
     yield _adamw(200, "cuda")
 
 
@@ -114,6 +117,22 @@ def views() -> Iterator[Case]:
     label = "transposed bf16 8 x 32 x 2048 x 128"
     yield Case("rotary", label, lambda: (transposed(), *rand(2, 2048, 64)))
     yield Case("rms_norm", label, lambda: (transposed(), rand(128)))
+
+
+def linear() -> Iterator[Case]:
+    """A Llama's widest layer, and then its others."""
+
+    def case(rows: int, width: int, features: int, format: str) -> Case:
+        def arguments() -> tuple[Any, ...]:
+            return rand(rows, width), dsops.quantize(rand(features, width), format)
+
+        return Case("linear", f"bf16 {rows} x {width} -> {features}, {format}", arguments)
+
+    yield from (case(rows, 4096, 14336, "int4") for rows in (1, 8, 16, 32, 64, 128, 256, 4096))
+    for rows in (1, 16):
+        yield from (case(rows, 4096, 14336, format) for format in ("int8", "fp8"))
+        for width, features in ((14336, 4096), (4096, 4096), (4096, 1024)):
+            yield case(rows, width, features, "int4")
 
 
 def host() -> Iterator[Case]:

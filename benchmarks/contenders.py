@@ -66,6 +66,8 @@ def ours() -> Entries:
         **{op: _as_given(getattr(dsops, op)) for op in plain.OPS if hasattr(dsops, op)},
         "causal softmax": _as_given(functools.partial(dsops.softmax, causal=True)),
         "layer_norm backward": backward,
+        "linear": _as_given(dsops.linear),
+        "cross_entropy": _as_given(functools.partial(dsops.cross_entropy, reduction="none")),
         "bias_dropout_add": _dropout(dsops.bias_dropout_add),
         "rms_norm with gradient": _with_gradient(dsops.rms_norm),
         "AdamW": _optimizer(dsops.optim.AdamW),
@@ -91,11 +93,28 @@ def _torch(wrap: Callable[..., Any]) -> Entries:
     return {**entries, "layer_norm backward": backward}
 
 
+def _wide_linear(x: Tensor, q: dsops.QuantizedTensor) -> Run:
+    return Run(functools.partial(torch.nn.functional.linear, x, dsops.dequantize(q.to(x.dtype))))
+
+
+def torch_int4() -> Entries:
+    def linear(x: Tensor, q: dsops.QuantizedTensor) -> Run | None:
+        if q.format != "int4" or len(x) > 256:
+            return None
+        unsigned = q.data ^ 0x88
+        weight = torch._convert_weight_to_int4pack(unsigned << 4 | unsigned >> 4, 8)
+        scales = torch.stack([q.scale.T, torch.zeros_like(q.scale.T)], -1).to(x.dtype).contiguous()
+        return Run(lambda: torch._weight_int4pack_mm(x, weight, q.group_size, scales))
+
+    return {"linear": linear}
+
+
 def eager() -> Entries:
     fused = functools.partial(torch.optim.AdamW, fused=True)
     return {
         **_torch(lambda function: function),
         "rms_norm with gradient": _with_gradient(plain.OPS["rms_norm"]),
+        "linear": _wide_linear,
         "AdamW": _optimizer(fused),
     }
 

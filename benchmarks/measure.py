@@ -12,6 +12,7 @@ from torch import Tensor
 import dsops
 from benchmarks import contenders
 from benchmarks.cases import Case
+from dsops._selftest import is_float
 
 ROTATION_BYTES = 2**31  # inputs take turns, so that a large one is never still in a cache
 CALLS, ROUNDS = 20, 9
@@ -66,7 +67,7 @@ def _bytes(value: Any) -> int:
 
 def _check(name: str, case: Case, got: list[Tensor], expected: list[Tensor]) -> None:
     # Libraries place their codes differently, so two right answers may be a step apart.
-    limit = 0.2 if "int4" in case.label else 0.04 if "quantize" in case.op else 0.01
+    limit = 0.01 if "quantize" not in case.op else 0.2 if "int4" in case.label else 0.04
     for ours, exact in zip(got, expected, strict=True):
         error = (ours.flatten().float() - exact.flatten()).norm() / exact.float().norm()
         if not error < limit:
@@ -79,7 +80,7 @@ def measure(case: Case, field: dict[str, contenders.Entries], clock: Clock) -> d
     first = case.arguments()
     copies = min(ROTATION_BYTES // _bytes(first), CALLS) if clock is gpu_clock else 0
     inputs = [first, *(case.arguments() for _ in range(copies))]
-    exact = contenders.eager()[case.op](*(a.float() if isinstance(a, Tensor) else a for a in first))
+    exact = contenders.eager()[case.op](*(a.float() if is_float(a) else a for a in first))
     assert exact
     expected = exact.result(exact.call())
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Folders of csrc/, each with a cpu.cpp and a gpu.cu.
-FAMILIES = ("norm", "quantize", "softmax", "adamw", "rotary")
+FAMILIES = ("norm", "quantize", "softmax", "adamw", "rotary", "loss", "linear")
 _EXACT = ("quantize",)
 
 

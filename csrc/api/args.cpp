@@ -156,8 +156,8 @@ void* Args::dense(const char* name, Dtypes dtypes, i64 count, Need need) {
   return found->data;
 }
 
-Table Args::per_column(const char* name) {
-  const void* data = dense(name, {first_->dtype, DSOPS_FP32}, width(), kOptional);
+Table Args::table(const char* name, i64 count) {
+  const void* data = dense(name, {first_->dtype, DSOPS_FP32}, count, kOptional);
   return {data, data && find(name)->view->dtype == DSOPS_FP32};
 }
 

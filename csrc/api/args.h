@@ -40,8 +40,9 @@ class Args {
   i64 integer(const char* name, i64 absent, i64 low, i64 high);
   bool flag(const char* name, bool absent = false) { return integer(name, absent, 0, 1); }
 
-  // An optional dense array, in fp32 or the op's dtype, with an element for each column.
-  Table per_column(const char* name);
+  // An optional dense array, in fp32 or the op's dtype.
+  Table table(const char* name, i64 count);
+  Table per_column(const char* name) { return table(name, width()); }
   const u64* seed() { return static_cast<u64*>(dense("seed", {DSOPS_INT64}, 1, kOptional)); }
 
   // These two have the shape and the dtype of the first array.
@@ -52,8 +53,8 @@ class Args {
     return {static_cast<const T*>(found->data), broadcast(name, *found, *first_)};
   }
   template <class T>
-  T* output(const char* name) {
-    return static_cast<T*>(dense(name, {first_->dtype}, rows() * width()));
+  T* output(const char* name, Need need = kRequired) {
+    return static_cast<T*>(dense(name, {first_->dtype}, rows() * width(), need));
   }
 
   template <class Op>

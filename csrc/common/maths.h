@@ -36,6 +36,7 @@ DSOPS_FN float inverse_sqrt(float x) {
 }
 
 DSOPS_FN float square_root(float x) { return DSOPS_PER_BACKEND(sqrtf(x), __builtin_sqrtf(x)); }
+DSOPS_FN float logarithm(float x) { return DSOPS_PER_BACKEND(logf(x), __builtin_logf(x)); }
 DSOPS_FN float exp_minus_one(float x) { return DSOPS_PER_BACKEND(expm1f(x), __builtin_expm1f(x)); }
 
 DSOPS_FN u64 wide_product(u32 a, u32 b) {
@@ -76,6 +77,13 @@ DSOPS_FN float exponential(float x) {
 }
 
 DSOPS_FN float sigmoid(float x) { return reciprocal(1.f + exponential(-x)); }
+
+DSOPS_FN float hyperbolic_tangent(float x) {
+  const float s = x * x;  // near 0 the sigmoid would cancel
+  const float series = 1.f + s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  const float elsewhere = 2.f * sigmoid(2.f * x) - 1.f;
+  return s < 0.0625f ? x * series : elsewhere;
+}
 
 // The bf16 nearest to x, ties to even, in the low 16 bits.
 DSOPS_FN u32 round_to_bf16(float x) {

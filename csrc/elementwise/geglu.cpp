@@ -11,10 +11,11 @@ struct Geglu : Arity<2, 1> {
 };
 
 template <bool Erf>
-struct GegluGradient : Arity<3, 2> {
+struct GegluGradient : Arity<3, 3> {
   DSOPS_FN Results operator()(float gate, float up, float dy, u32) const {
     const Normal normal = gelu_normal<Erf>(gate);
-    return {dy * up * (normal.cdf + gate * normal.density), dy * (gate * normal.cdf)};
+    const float gelu = gate * normal.cdf;
+    return {dy * up * (normal.cdf + gate * normal.density), dy * gelu, gelu * up};
   }
 };
 
@@ -24,7 +25,7 @@ DSOPS_EXPORT(geglu, "gate") {
 }
 
 DSOPS_EXPORT(geglu_backward, "gate") {
-  const char *const inputs[] = {"gate", "up", "dy"}, *const outputs[] = {"dgate", "dup"};
+  const char *const inputs[] = {"gate", "up", "dy"}, *const outputs[] = {"dgate", "dup", "y"};
   if (args.flag("erf")) return map<T>(args, GegluGradient<true>{}, inputs, outputs);
   map<T>(args, GegluGradient<false>{}, inputs, outputs);
 }

@@ -160,6 +160,11 @@ DSOPS_DEVICE Raw<T> afresh(Raw<T> raw) {
   return raw;
 }
 
+template <class T, Fit F>
+DSOPS_DEVICE Raw<T> afresh(const Raw<T>& raw, Span<F>) {
+  return F == kOne ? raw : afresh(raw);  // which would keep seven elements that do not exist
+}
+
 DSOPS_DEVICE void unpack_pair(const Raw<float>& raw, int i, float& low, float& high) {
   low = from_bits(raw.word[2 * i]);
   high = from_bits(raw.word[2 * i + 1]);

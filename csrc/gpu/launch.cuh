@@ -20,7 +20,13 @@ namespace dsops::gpu {
 struct Geometry {
   i64 blocks;
   dim3 block;
+  int team = 1;  // the blocks in a cluster
 };
+
+inline int tune(const char* name, int absent) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : absent;
+}
 
 // The message starts with the error's name, which the Python side looks up.
 inline void check(DSOPS_RUNTIME(Error_t) error) {
@@ -30,24 +36,73 @@ inline void check(DSOPS_RUNTIME(Error_t) error) {
                            DSOPS_RUNTIME(GetErrorString)(error));
 }
 
-#if CUDART_VERSION >= 12030
-// Whether this op's kernels may start while the one ahead finishes, which saves the gap between
-// them. Only code for 9.0 and later waits for it, and graphs record such launches from 12.3 on.
+// Torch's guard switches devices and back, because restoring one here would create a context on a
+// GPU that the program never uses. This makes sure that our own runtime agrees with it.
+inline void use_device(const Call& call) {
+  int device;
+  check(DSOPS_RUNTIME(GetDevice)(&device));
+  if (device != call.device) check(DSOPS_RUNTIME(SetDevice)(call.device));
+}
+
+constexpr int kMostDevices = 64;  // any others get the plainest kernels
+
+// The CUDA arch, such as 90, whose code this GPU runs for the op. It may be older than the GPU.
 template <class Op>
-bool may_start_early(void (*kernel)(Op), int device) {
-  enum Answer : char { kUnknown, kNo, kYes };
-  static std::atomic<Answer> answers[64];
-  if (device >= 64) return false;
-  if (answers[device] == kUnknown) {
+int compiled_arch(void (*kernel)(Op), const Call& call) {
+#if defined(__HIP__)
+  return 0;
+#else
+  static std::atomic<int> archs[kMostDevices];
+  if (unsigned(call.device) >= kMostDevices) return 0;
+  if (!archs[call.device]) {
+    use_device(call);
     cudaFuncAttributes code;
-    int driver;
     check(cudaFuncGetAttributes(&code, kernel));
-    check(cudaDriverGetVersion(&driver));
-    answers[device] = code.ptxVersion >= 90 && driver >= 12030 ? kYes : kNo;
+    archs[call.device] = code.ptxVersion;
   }
-  return answers[device] == kYes;
+  return archs[call.device];
+#endif
+}
+
+#if CUDART_VERSION >= 12030
+// Whether kernels may form clusters, and start while the one ahead finishes, which saves the gap
+// between them. Only code for 9.0 and later waits for it, and graphs record that from 12.3 on.
+template <class Op>
+bool has_launch_attributes(void (*kernel)(Op), const Call& call) {
+  static const int driver = [](int version) { return cudaDriverGetVersion(&version), version; }(0);
+  return driver >= 12030 && compiled_arch(kernel, call) >= 90;
+}
+
+inline cudaLaunchAttribute cluster_of(unsigned blocks) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {blocks, 1, 1};
+  return cluster;
 }
 #endif
+
+// How many teams of this size the GPU can run at once with the kernel's largest blocks: 0 if it has
+// no clusters. An op asks about one of its kernels.
+template <class Op>
+int teams_at_once(void (*kernel)(Op), i64 size, int threads, const Call& call) {
+#if CUDART_VERSION >= 12030
+  if (size > kMostInTeam || !has_launch_attributes(kernel, call)) return 0;
+  static std::atomic<int> plus_one[kMostDevices][kMostInTeam + 1];
+  std::atomic<int>& known = plus_one[call.device][size];
+  if (!known) {
+    use_device(call);
+    cudaLaunchAttribute cluster = cluster_of(size);
+    const cudaLaunchConfig_t config{dim3(size), dim3(threads), 0, nullptr, &cluster, 1};
+    int count = 0;
+    if (cudaOccupancyMaxActiveClusters(&count, kernel, &config)) (void)cudaGetLastError();
+    if (tune("T_SAY", 0)) printf("teams of %d: %d\n", int(size), count);
+    known = count + 1;
+  }
+  return known - 1;
+#else
+  return 0;
+#endif
+}
 
 template <class Op>
 void launch(void (*kernel)(Op), Geometry geometry, Op op, const Call& call) {
@@ -57,20 +112,17 @@ void launch(void (*kernel)(Op), Geometry geometry, Op op, const Call& call) {
   const i64 most_blocks = 0x7fffffff;
 #endif
   if (geometry.blocks > most_blocks) throw std::length_error("x is too large for one launch");
-  // Torch's guard switches devices and back, because restoring one here would create a context on
-  // a GPU that the program never uses. This makes sure that our own runtime agrees with it.
-  int device;
-  check(DSOPS_RUNTIME(GetDevice)(&device));
-  if (device != call.device) check(DSOPS_RUNTIME(SetDevice)(call.device));
+  use_device(call);
   void* arguments[] = {&op};
   const auto function = reinterpret_cast<const void*>(kernel);
   const auto stream = reinterpret_cast<DSOPS_RUNTIME(Stream_t)>(call.stream);
 #if CUDART_VERSION >= 12030
-  if (may_start_early(kernel, call.device)) {
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{dim3(geometry.blocks), geometry.block, 0, stream, &early, 1};
+  if (has_launch_attributes(kernel, call)) {
+    cudaLaunchAttribute ways[2] = {{}, cluster_of(geometry.team)};
+    ways[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    ways[0].val.programmaticStreamSerializationAllowed = 1;
+    const unsigned count = geometry.team > 1 ? 2 : 1;
+    const cudaLaunchConfig_t config{dim3(geometry.blocks), geometry.block, 0, stream, ways, count};
     return check(cudaLaunchKernelExC(&config, function, arguments));
   }
 #endif
@@ -117,15 +169,23 @@ inline Geometry row_geometry(i64 rows, i64 width, int held, int least_lanes = 1,
   return {ceil_div(rows, rows_per_block), dim3(lanes, rows_per_block)};
 }
 
+// The same for rows that each take a team of blocks.
+inline Geometry team_geometry(i64 rows, i64 width, int held, int team) {
+  return {rows * team, row_geometry(1, ceil_div(width, team), held).block, team};
+}
+
 // Launches the first of an op's kernels for WholeRow, LooseRow and WideRow that suits its rows.
 template <class T, template <class> class Op>
 void launch_rows(void (*whole)(Op<T>), void (*loose)(Op<T>), void (*wide)(Op<T>), bool aligned,
                  const Op<T>& op, const Call& call) {
-  const bool held = fits(op.width, kHeld<T>);
-  launch(!held     ? wide
-         : aligned ? whole
-                   : loose,
-         row_geometry(op.rows, op.width, kHeld<T>, aligned ? 1 : kLooseLanes), op, call);
+  const Geometry rows = row_geometry(op.rows, op.width, kHeld<T>, aligned ? 1 : kLooseLanes);
+  if (fits(op.width, kHeld<T>)) return launch(aligned ? whole : loose, rows, op, call);
+  // The smaller the blocks, the more rows a multiprocessor has a part of, each in another phase.
+  const int team = tune("T_TEAM", kMostInTeam);
+  if (fits(op.width, kHeld<T>, team * kMaxThreads) && teams_at_once(loose, team, kMaxThreads, call)) {
+    return launch(loose, team_geometry(op.rows, op.width, kHeld<T>, team), op, call);
+  }
+  launch(wide, rows, op, call);
 }
 
 }  // namespace dsops::gpu

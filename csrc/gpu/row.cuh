@@ -2,10 +2,11 @@
 //
 // blockDim.x threads share a row, each holding K chunks, and a block takes blockDim.y rows. Up to a
 // warp, blockDim.x is a power of two; above that it is whole warps. What a full block cannot hold
-// is read again on each pass, as a rule from a cache.
+// is shared out in a team of blocks, or else read again on each pass, as a rule from a cache.
 #pragma once
 
 #include "gpu/chunk.cuh"
+#include "gpu/team.cuh"
 
 namespace dsops::gpu {
 
@@ -15,7 +16,10 @@ constexpr int kMaxThreads = 1024;
 template <class T>
 constexpr int kHeld = 64 / (kChunk * sizeof(T));
 
-DSOPS_DEVICE i64 row_index() { return i64(blockIdx.x) * blockDim.y + threadIdx.y; }
+template <class Blocks = Team<false>>
+DSOPS_DEVICE i64 row_index() {
+  return i64(Blocks::index()) * blockDim.y + threadIdx.y;
+}
 
 // Where a chunk lies in its row.
 template <Fit F>
@@ -25,14 +29,15 @@ struct Place : Span<F> {
 };
 
 // A kLoose row is cut where one of its pointers is aligned. The elements before its first chunk and
-// after its last go to the first threads, one each, so it needs this many.
+// after its last go singly to the first threads, which need this many slots for them in all.
 constexpr int kLooseLanes = 2 * kChunk;
 
 // A thread with no row takes width 0: it touches nothing but still joins the reductions.
 // Chunks beyond the K held ones are fetched Batch at a time; with 0, there are none.
-template <Fit F, int K, int Batch>
+template <Fit F, int K, int Batch, int Singles = F == kLoose>
 struct Row {
-  static constexpr int kSlots = K + (F == kLoose);
+  using Blocks = Team<Singles == 1 && Batch == 0>;
+  static constexpr int kSlots = K + Singles;
   static constexpr bool kOverflows = Batch > 0;
   using Chunk = Place<F>;
 
@@ -44,18 +49,36 @@ struct Row {
       : width(width),
         head(F == kLoose ? int(lesser<i64>(-u64(start) % 16 / sizeof(T), width)) : 0) {}
 
+  DSOPS_DEVICE Row only_if(bool exists) const {
+    Row row = *this;
+    row.width = exists ? width : 0;
+    return row;
+  }
+
+  // Fetches into L2 the block's share of another row.
+  template <class T>
+  DSOPS_DEVICE void prefetch(const T* start) const {
+    const int column = int(Blocks::rank() * blockDim.x + threadIdx.x) * K * kChunk;
+    if (column < width) vendor::prefetch_to_l2(start + column);
+  }
+
   template <class Body>
   DSOPS_DEVICE void each_held(Body body) const {
     // No held column reaches 2^30, so these comparisons fit 32 bits.
     const int end = int(lesser<i64>(width, 1 << 30));
 #pragma unroll
     for (int k = 0; k < K; ++k) {
-      const int column = int(k * blockDim.x + threadIdx.x) * kChunk + head;
+      const int column = int((Blocks::rank() * K + k) * blockDim.x + threadIdx.x) * kChunk + head;
       if (column + (F == kLoose ? kChunk - 1 : 0) < end) body(Chunk{{end - column}, column, k});
     }
     if constexpr (F == kLoose) {
-      const i64 column = threadIdx.x + (threadIdx.x < head ? 0 : (width - head) & -kChunk);
-      if (column < width) body(Place<kOne>{{1}, column, K});
+#pragma unroll
+      for (int s = 0; s < Singles; ++s) {
+        const int single = s * blockDim.x + threadIdx.x;
+        const i64 whole = (kOverflows ? width - head : end - head) & -kChunk;
+        const i64 column = single + (single < head ? 0 : whole);
+        if (u64(column) < u64(width) && Blocks::rank() == 0) body(Place<kOne>{{1}, column, K + s});
+      }
     }
   }
 
@@ -148,8 +171,8 @@ DSOPS_DEVICE void reduce_lanes(float (&values)[N], int lanes, Combine combine) {
 
 // Combines each value across the threads of a row, in a fixed order. Every thread gets the result.
 // Between two reductions of the same type there must be another one, or a barrier.
-template <int N, class Combine>
-DSOPS_DEVICE void reduce(float (&values)[N], float identity, Combine combine) {
+template <int N, class Combine, class Blocks>
+DSOPS_DEVICE void reduce(float (&values)[N], float identity, Combine combine, Blocks& team) {
   reduce_lanes(values, blockDim.x, combine);
   if (blockDim.x <= vendor::kWarp) return;
 
@@ -164,20 +187,25 @@ DSOPS_DEVICE void reduce(float (&values)[N], float identity, Combine combine) {
 #pragma unroll
   for (int n = 0; n < N; ++n) values[n] = mine < warps ? of_warp[n][first + mine] : identity;
   reduce_lanes(values, lanes, combine);
+  team.combine(values, combine);
 }
+
+struct Sum {
+  DSOPS_DEVICE float operator()(float a, float b) const { return a + b; }
+};
 
 struct Larger {
   DSOPS_DEVICE float operator()(float a, float b) const { return at_least(a, b); }
 };
 
-template <int N>
-DSOPS_DEVICE void reduce_sum(float (&values)[N]) {
-  reduce(values, 0.f, [](float a, float b) { return a + b; });
+template <int N, class Blocks = Team<false>>
+DSOPS_DEVICE void reduce_sum(float (&values)[N], Blocks&& team = {}) {
+  reduce(values, 0.f, Sum{}, team);
 }
 
-template <int N>
-DSOPS_DEVICE void reduce_max(float (&values)[N]) {
-  reduce(values, -infinity(), Larger{});
+template <int N, class Blocks = Team<false>>
+DSOPS_DEVICE void reduce_max(float (&values)[N], Blocks&& team = {}) {
+  reduce(values, -infinity(), Larger{}, team);
 }
 
 }  // namespace dsops::gpu

@@ -44,9 +44,9 @@ DSOPS_DEVICE void sum_four(float (&values)[4], int turn) {
 
 // `each` is as from `hold`, and gives BackwardInputs. weight(place) gives Floats. `first` and
 // `middle` are two of the row's elements.
-template <class T, class Each, class Weight>
+template <class T, class Each, class Weight, class Blocks>
 DSOPS_DEVICE RowTerms row_terms(const NormBackward<T>& op, Each each, Weight weight, T first,
-                                T middle, int turn) {
+                                T middle, int turn, Blocks&& team) {
   float guess[1] = {0.f};
   if (op.center && sizeof(T) == 2) {
     // Half precision leaves no time for a pass to find the mean, and needs none. Any element is
@@ -58,7 +58,7 @@ DSOPS_DEVICE RowTerms row_terms(const NormBackward<T>& op, Each each, Weight wei
       const Floats x = unpack(in.x);
       at.each([&](int j) { guess[0] += x[j]; });
     });
-    reduce_sum(guess);
+    reduce_sum(guess, team);
     guess[0] *= reciprocal(float(op.width));
   }
   float sums[4] = {0.f, 0.f, 0.f, 0.f};
@@ -73,6 +73,7 @@ DSOPS_DEVICE RowTerms row_terms(const NormBackward<T>& op, Each each, Weight wei
     });
   });
   sum_four(sums, turn);
+  team.combine(sums, Sum{});
   const Moments moments(op, guess[0], sums[0], sums[1]);
   return {moments, NormGradient(op, moments, sums[2], sums[3])};
 }
@@ -100,55 +101,67 @@ struct HeldWeight<T, true> {
 };
 
 // With IsPlain the weights are in T, with no offset, and each input's rows are evenly spaced.
-template <class T, Fit F, bool IsPlain>
+//
+// A team takes every so-manyth row, and cuts kLoose ones as suits its first. If the teams are a
+// multiple of eight, that suits all of its rows.
+template <class T, Fit F, bool IsPlain, bool InPhase = false>
 __global__ void __launch_bounds__(kNormBackwardThreads, 1)
     norm_backward_kernel(const NormBackward<T> op) {
   vendor::wait_for_earlier_kernels();
   vendor::let_next_kernel_start();
-  constexpr int K = kNormBackwardHeld;
-  using At = Place<F>;
-  using Columns = Row<F, K, 0>;
-  const auto row_at = [&](i64 index) { return Columns(index < op.rows ? op.width : 0); };
+  using Columns = Row<F, kNormBackwardHeld, 0>;
+  constexpr int kSlots = Columns::kSlots;
+  typename Columns::Blocks team;
   const auto start_of = [](const Rows<T>& rows, i64 index) {
     return IsPlain ? rows.data + index * rows.strides.pitch : rows[index];
   };
+  const Columns columns(op.width, start_of(op.x, team.index()));
+  const auto row_at = [&](i64 index) { return columns.only_if(index < op.rows); };
+  const i64 ahead_of_first = i64(threadIdx.y) * team.count(), stride = i64(team.count()) * blockDim.y;
+  const auto fit = [](auto at) { if constexpr (InPhase) return at.aligned(); else return at; };
 
   // A load that is issued after those of the next row would wait for them, even if it hits L1.
   using W = typename HeldWeight<T, IsPlain>::Type;
-  Raw<W> weights[K];
-  Raw<T> dtotal[K];
-  BackwardInputs<T> next[K];
+  Raw<W> weights[kSlots];
+  Raw<T> dtotal[kSlots];
+  BackwardInputs<T> next[kSlots];
   T samples[2] = {};
   const auto fetch = [&](i64 index) {
     const T *x = start_of(op.x, index), *dy = start_of(op.dy, index);
     if (index < op.rows) samples[0] = x[0], samples[1] = x[op.width / 2];
-    row_at(index).each_held(
-        [&](At at) { next[at.slot] = {load(x + at.column, at), load(dy + at.column, at)}; });
+    row_at(index).each_held([&](auto at) {
+      next[at.slot] = {load(x + at.column, fit(at)), load(dy + at.column, fit(at))};
+    });
+    // Registers hold too few bytes to cover the wait for memory.
+    const i64 later = index + op.ahead * stride;
+    if (op.ahead && later < op.rows) {
+      columns.prefetch(start_of(op.x, later));
+      columns.prefetch(start_of(op.dy, later));
+    }
   };
-  fetch(row_index());
-  Columns(op.width).each_held([&](At at) {
+  fetch(team.index() + ahead_of_first);
+  columns.each_held([&](auto at) {
     weights[at.slot] = pack<W>(load_weight<T>(op.weight, at.column, at));
     dtotal[at.slot] = {};
   });
-  const auto weight = [&](At at) { return unpack(afresh(weights[at.slot])); };
+  const auto weight = [&](auto at) { return unpack(afresh(weights[at.slot], at)); };
 
-  Floats dweight[K] = {}, dbias[K] = {};
+  Floats dweight[kSlots] = {}, dbias[kSlots] = {};
   int turn = 0;
-  const i64 stride = i64(gridDim.x) * blockDim.y;
-  for (i64 index = row_index(); index - threadIdx.y < op.rows; index += stride) {
+  for (i64 index = team.index() + ahead_of_first; index - ahead_of_first < op.rows; index += stride) {
     const i64 start = index * op.width;
     const T* const dtotal_row = start_of(op.dtotal, index);
-    const auto each = hold(row_at(index), [&](At at) {
-      if (op.dtotal.data) dtotal[at.slot] = load(dtotal_row + at.column, at);
+    const auto each = hold(row_at(index), [&](auto at) {
+      if (op.dtotal.data) dtotal[at.slot] = load(dtotal_row + at.column, fit(at));
       return next[at.slot];
     });
     const T first = samples[0], middle = samples[1];
     fetch(index + stride);
-    const RowTerms terms = row_terms(op, each, weight, first, middle, turn ^= 1);
-    each([&](At at, const BackwardInputs<T>& in) {
-      const Floats x = unpack(afresh(in.x)), dy = unpack(afresh(in.dy)), w = weight(at);
-      Floats dx;
-      for_chunk([&](int j) {
+    const RowTerms terms = row_terms(op, each, weight, first, middle, turn ^= 1, team);
+    each([&](auto at, const BackwardInputs<T>& in) {
+      const Floats x = unpack(afresh(in.x, at)), dy = unpack(afresh(in.dy, at)), w = weight(at);
+      Floats dx{};
+      at.each([&](int j) {
         const float normal = terms.moments.normalize(x[j]);
         dx[j] = terms.gradient.dx(dy[j] * w[j], normal);
         dweight[at.slot][j] += dy[j] * normal;
@@ -156,21 +169,21 @@ __global__ void __launch_bounds__(kNormBackwardThreads, 1)
       });
       if (op.dtotal.data) {
         const Floats other = unpack(dtotal[at.slot]);
-        for_chunk([&](int j) { dx[j] += other[j]; });
+        at.each([&](int j) { dx[j] += other[j]; });
       }
-      store(op.dx + start + at.column, at, pack<T>(dx));
+      store(op.dx + start + at.column, fit(at), pack<T>(dx));
     });
   }
 
 #pragma unroll
-  for (int k = 0; k < K; ++k) {
+  for (int k = 0; k < kSlots; ++k) {
     if (blockDim.y == 1) break;
     add_over_rows(dweight[k]);
     add_over_rows(dbias[k]);
   }
   if (threadIdx.y > 0) return;
-  float* const partial = op.partial + i64(blockIdx.x) * 2 * op.width;
-  Columns(op.width).each_held([&](At at) {
+  float* const partial = op.partial + i64(team.index()) * 2 * op.width;
+  columns.each_held([&](auto at) {
     store(partial + at.column, at, pack<float>(dweight[at.slot]));
     store(partial + op.width + at.column, at, pack<float>(dbias[at.slot]));
   });
@@ -188,7 +201,7 @@ __global__ void __launch_bounds__(kNormBackwardThreads, 2)
     return BackwardInputs<T>{load(x + at.column, at.aligned()), load(dy + at.column, at)};
   });
   const auto weight = [&](auto at) { return load_weight<T>(op.weight, at.column, at); };
-  const RowTerms terms = row_terms(op, each, weight, x[0], x[op.width / 2], 0);
+  const RowTerms terms = row_terms(op, each, weight, x[0], x[op.width / 2], 0, Team<false>{});
   static_assert(sizeof terms == 6 * sizeof(float));
   if (threadIdx.x == 0 && index == row_index())
     reinterpret_cast<RowTerms*>(op.terms)[index] = terms;

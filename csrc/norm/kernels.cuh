@@ -40,7 +40,8 @@ DSOPS_DEVICE auto hold_total(R row, const T* x, const T* residual, T* total) {
 template <class T, class R>
 __global__ void __launch_bounds__(kMaxThreads, R::kOverflows) norm_kernel(const Norm<T> op) {
   vendor::wait_for_earlier_kernels();
-  const i64 index = row_index(), start = index * op.width;
+  typename R::Blocks team;
+  const i64 index = row_index<decltype(team)>(), start = index * op.width;
   const T* const x_row = op.x[index];
   const R row(index < op.rows ? op.width : 0, x_row);
   const auto each = hold_total(row, x_row, op.residual[index], op.total + start);
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kMaxThreads, R::kOverflows) norm_kernel(const 
       const Floats x = unpack(afresh(raw));
       at.each([&](int j) { guess[0] += x[j]; });
     });
-    reduce_sum(guess);
+    reduce_sum(guess, team);
     guess[0] *= reciprocal(float(op.width));
   }
   float sums[2] = {0.f, 0.f};
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads, R::kOverflows) norm_kernel(const 
       sums[1] = fmaf(d, d, sums[1]);
     });
   });
-  reduce_sum(sums);
+  reduce_sum(sums, team);
 
   const Moments moments(op, guess[0], sums[0], sums[1]);
   each([&](auto at, const Raw<T>& raw) {

@@ -40,6 +40,7 @@ struct NormBackward {
   i64 parts, rows, width;
   float eps;
   bool center;
+  int ahead;
 };
 
 template <class T>

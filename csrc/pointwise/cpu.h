@@ -10,7 +10,7 @@ template <class T, class Formula>
 void run(const Pointwise<T, Formula>& op, const Call& call) {
   using namespace cpu;
   constexpr i64 kTile = 512;
-  parallel(call, {ceil_div(op.size, kTile), kTile, 6, kTile}, [&](auto isa, Task task) {
+  parallel(call, {ceil_div(op.size, kTile), kTile, 7, kTile}, [&](auto isa, Task task) {
     const Formula formula = op.formula;
     u32 words[kTile] = {};
     const float* bias = widen_or<T>(isa, Table{}, task.buffer(3), kTile, 0.f);
@@ -47,14 +47,18 @@ void run(const Pointwise<T, Formula>& op, const Call& call) {
           philox(seed, start / 4 + block, words + 4 * block);
       }
       const float *a = in[0], *b = in[1], *c = in[2];
-      float* second = task.buffer(5);
-      write(isa, op.out[0] + start, task.buffer(4), n, [&, a, b, c, bias, second](i64 i) {
+      float *second = task.buffer(5), *third = task.buffer(6);
+      write(isa, op.out[0] + start, task.buffer(4), n, [&, a, b, c, bias, second, third](i64 i) {
         const Results results = formula(a[i] + bias[i], Formula::kInputs > 1 ? b[i] : 0.f,
                                         Formula::kInputs > 2 ? c[i] : 0.f, words[i]);
         if (Formula::kOutputs > 1) second[i] = results.second;
+        if (Formula::kOutputs > 2) third[i] = results.third;
         return results.first;
       });
       if constexpr (Formula::kOutputs > 1) narrow(isa, second, op.out[1] + start, n);
+      if constexpr (Formula::kOutputs > 2) {
+        if (op.out[2]) narrow(isa, third, op.out[2] + start, n);
+      }
     }
   });
 }

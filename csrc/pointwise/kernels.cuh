@@ -93,14 +93,17 @@ __global__ void __launch_bounds__(kPointwiseThreads)
                  : load_bias<F>(static_cast<const T*>(op.bias.data), column, op.width);
     }
     const Floats a = unpack(raw[k][0]), b = unpack(raw[k][1]), c = unpack(raw[k][2]);
-    Floats out[2];
+    Floats out[3];
     for_chunk([&](int j) {
       const Results results = op.formula(a[j] + bias[j], b[j], c[j], words[j]);
       out[0][j] = results.first;
       out[1][j] = results.second;
+      out[2][j] = results.third;
     });
 #pragma unroll
-    for (int n = 0; n < Formula::kOutputs; ++n) store(op.out[n] + index, span, pack<T>(out[n]));
+    for (int n = 0; n < Formula::kOutputs; ++n) {
+      if (n < 2 || op.out[n]) store(op.out[n] + index, span, pack<T>(out[n]));
+    }
   });
 }
 

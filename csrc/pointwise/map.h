@@ -10,7 +10,8 @@
 
 namespace dsops {
 
-// Applies a formula to the arrays of these names. An optional `bias` is added to the first input.
+// Applies a formula to the arrays of these names. An optional `bias` is added to the first input,
+// and a third output is optional.
 template <class T, class Formula>
 void map(Args& args, Formula formula, const char* const (&inputs)[Formula::kInputs],
          const char* const (&outputs)[Formula::kOutputs]) {
@@ -24,7 +25,9 @@ void map(Args& args, Formula formula, const char* const (&inputs)[Formula::kInpu
     op.in[n] = args.input<T>(inputs[n]);
     op.is_dense &= op.in[n].strides.are_dense(op.width);
   }
-  for (int n = 0; n < Formula::kOutputs; ++n) op.out[n] = args.output<T>(outputs[n]);
+  for (int n = 0; n < Formula::kOutputs; ++n) {
+    op.out[n] = args.output<T>(outputs[n], n == 2 ? kOptional : kRequired);
+  }
   op.bias = args.per_column("bias");
   op.seed = Formula::kRandom ? args.seed() : nullptr;
   args.launch(op);

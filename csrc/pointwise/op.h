@@ -9,7 +9,7 @@ namespace dsops {
 // A formula maps one element of each input, and a random word, to one element of each output.
 // Arguments past its inputs are 0, and results past its outputs are dropped.
 struct Results {
-  float first, second;
+  float first, second, third;
 };
 
 template <int Inputs, int Outputs, bool Random = false>
@@ -23,7 +23,7 @@ struct Pointwise {
   Rows<T> in[Formula::kInputs];
   Table bias;       // [width], added to in[0]; may be null
   const u64* seed;  // element i gets word i % 4 of Philox block i / 4; if null, the word 0
-  T* out[Formula::kOutputs];
+  T* out[Formula::kOutputs];  // a third may be null
   i64 size, width;
   Divisor by_width;
   bool is_dense;  // of all inputs

@@ -37,16 +37,10 @@ DSOPS_DEVICE Floats for_each_element(const Layout& layout, const float* table, i
   return entries;
 }
 
-// With kWhole, every group is full and consists of whole chunks.
-template <class T, Fit F>
-__global__ void __launch_bounds__(kDequantizeThreads) dequantize_kernel(const Dequantize<T> op) {
-  vendor::wait_for_earlier_kernels();
+// The chunk at a flat index. With kWhole, every group is full and consists of whole chunks.
+template <class Op, Fit F>
+DSOPS_DEVICE Floats dequantized(const Op& op, i64 index, Span<F> span) {
   const Layout& layout = op.layout;
-  const i64 size = layout.rows * layout.width;
-  const i64 index = (i64(blockIdx.x) * kDequantizeThreads + threadIdx.x) * kChunk;
-  if (index >= size) return;
-  const Span<F> span = leading<F>(size - index);
-
   Raw<u8> codes{};
   if (layout.bits == 8) {
     codes = load(op.data + index, span);
@@ -82,7 +76,17 @@ __global__ void __launch_bounds__(kDequantizeThreads) dequantize_kernel(const De
   } else {
     for_chunk([&](int j) { x[j] = decode<4>(codes.word[0] >> 4 * j, scale[j], offset[j]); });
   }
-  store(op.x + index, span, pack<T>(x));
+  return x;
+}
+
+template <class T, Fit F>
+__global__ void __launch_bounds__(kDequantizeThreads) dequantize_kernel(const Dequantize<T> op) {
+  vendor::wait_for_earlier_kernels();
+  const i64 size = op.layout.rows * op.layout.width;
+  const i64 index = (i64(blockIdx.x) * kDequantizeThreads + threadIdx.x) * kChunk;
+  if (index >= size) return;
+  const Span<F> span = leading<F>(size - index);
+  store(op.x + index, span, pack<T>(dequantized(op, index, span)));
 }
 
 }  // namespace dsops::gpu

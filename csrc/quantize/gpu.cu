@@ -19,11 +19,20 @@ void run(const Quantizer<T, P>& op, const Call& call) {
     }
     launch(add_rms_norm_kernel<T, kPart>, rows, op, call);
   }
-  const bool whole =
-      aligned && whole_chunks(layout.group_size) && fits(layout.group_size, kHeld<T>);
-  const int held = whole ? kGroupHeld<T, kWhole> : kGroupHeld<T, kPart>;
-  launch(whole ? quantize_kernel<T, P, kWhole> : quantize_kernel<T, P, kPart>,
-         row_geometry(layout.groups(), layout.group_size, held), op, call);
+  const auto groups = [&](int held, int least_lanes = 1) {
+    return row_geometry(layout.groups(), layout.group_size, held, least_lanes, tune("T_QBLOCK", 64));
+  };
+  const bool is_held = fits(layout.group_size, kHeld<T>);
+  if (is_held && aligned && whole_chunks(layout.group_size)) {
+    return launch(quantize_kernel<T, P, WholeGroup<T>>, groups(kHeld<T>), op, call);
+  }
+  if constexpr (P == kInput) {
+    if (is_held && layout.bits == 8 && !op.seed) {
+      if (tune("T_Q", 0) == 1) return launch(quantize_kernel<T, P, Row<kLoose, 2, 0, 2>>, groups(2, 8), op, call);
+      return launch(quantize_kernel<T, P, CutGroup<T>>, groups(kHeld<T>, kCutGroupLanes), op, call);
+    }
+  }
+  launch(quantize_kernel<T, P, AnyGroup>, groups(kAnyGroupHeld), op, call);
 }
 
 template <class T>

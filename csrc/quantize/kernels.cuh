@@ -44,13 +44,16 @@ struct Reach {
 template <class Op, Fit F>
 DSOPS_DEVICE void encode(const Op& op, const Encoder& encoder, Floats x, u8* data, Span<F> span,
                          u64 block) {
-  const bool needs_clamp = op.is_stochastic() || !op.is_symmetric();
+  // Only bytes that are rounded to nearest can be cut anywhere.
+  constexpr bool kIsCut = F == kLoose || F == kOne;
+  const bool is_stochastic = !kIsCut && op.is_stochastic();
+  const bool needs_clamp = is_stochastic || !op.is_symmetric();
   if (op.layout.floating) {
     for_chunk([&](int j) { x[j] = encoder.quotient(x[j]); });
   } else if (needs_clamp) {
     for_chunk([&](int j) { x[j] = encoder.steps(x[j]); });
   }
-  if (op.is_stochastic()) {
+  if (is_stochastic) {
     u32 words[4];
     philox(*op.seed, block, words);
     const auto noise = [&](int j) { return dither(words[j / 2] >> (j % 2 * 16)); };
@@ -75,7 +78,7 @@ DSOPS_DEVICE void encode(const Op& op, const Encoder& encoder, Floats x, u8* dat
   } else {
     for_chunk([&](int j) { codes[j] = encoder.symmetric_code(x[j]); });
   }
-  if (op.layout.bits == 8) {
+  if (kIsCut || op.layout.bits == 8) {
     const Raw<u8> bytes{{vendor::low_bytes(codes[0], codes[1], codes[2], codes[3]),
                          vendor::low_bytes(codes[4], codes[5], codes[6], codes[7])}};
     store(data, span, bytes);
@@ -95,34 +98,39 @@ DSOPS_DEVICE Raw<T> normalized(const Raw<T>& total, float rstd, const Table& wei
   return pack<T>(y);
 }
 
+template <class T>
+using WholeGroup = FixedRow<kWhole, kHeld<T>>;
+// For a group that starts anywhere, and has at least so many threads.
+constexpr int kCutGroupLanes = 4;
+template <class T>
+using CutGroup = Row<kLoose, kHeld<T>, 0, kLooseLanes / kCutGroupLanes>;
 // Unaligned accesses are quicker when more threads are neighbours.
-template <class T, Fit F>
-constexpr int kGroupHeld = F == kWhole ? kHeld<T> : 2;
+constexpr int kAnyGroupHeld = 2;
+using AnyGroup = FixedRow<kPart, kAnyGroupHeld>;
 
 // With kAddRmsNorm, this follows the kernel below, which has written `total` and `rstd`.
-template <class T, Producer P, Fit F>
+template <class T, Producer P, class R>
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(const Quantizer<T, P> op) {
   vendor::wait_for_earlier_kernels();
-  using At = Place<F>;
   const i64 index = row_index();
   const Group group = op.layout.group(index);
   const i64 row = P == kAddRmsNorm ? op.layout.by_row.divide(index) : 0;
-  const FixedRow<F, kGroupHeld<T, F>> columns(index < op.layout.groups() ? group.size : 0);
   const T* const x =
       P == kAddRmsNorm ? op.total + group.element : op.layout.start(op.x, index, group);
   const T* const up = P == kSwiglu ? op.layout.start(op.other, index, group) : nullptr;
+  const R columns(index < op.layout.groups() ? group.size : 0, x);
   struct Inputs {
     Raw<T> x, up;
   };
   const auto each = hold(
       columns,
-      [&](At at) {
+      [&](auto at) {
         Inputs in;
-        in.x = load(x + at.column, at);
+        in.x = load(x + at.column, at.aligned());
         if (P == kSwiglu) in.up = load(up + at.column, at);
         return in;
       },
-      [&](At at, const Inputs& in) {
+      [&](auto at, const Inputs& in) {
         if constexpr (P == kAddRmsNorm) {
           const i64 column = group.element - row * op.layout.width + at.column;
           return normalized(in.x, op.rstd[row], op.weight, column, at);
@@ -139,12 +147,12 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(const Quantizer<T
   float extremes[2] = {-infinity(), -infinity()};
   if (op.is_symmetric()) {
     Reach reach;
-    each([&](At, const Raw<T>& raw) { reach.widen(raw); });
+    each([&](auto, const Raw<T>& raw) { reach.widen(raw); });
     float largest[1] = {reach.value<T>()};
     reduce_max(largest);
     extremes[0] = extremes[1] = largest[0];
   } else {
-    each([&](At at, const Raw<T>& raw) { widen_range(extremes, at, unpack(afresh(raw))); });
+    each([&](auto at, const Raw<T>& raw) { widen_range(extremes, at, unpack(afresh(raw, at))); });
     reduce_max(extremes);
   }
 
@@ -153,7 +161,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(const Quantizer<T
     op.scale[index] = encoder.scale;
     if (!op.is_symmetric()) op.offset[index] = encoder.offset;
   }
-  each([&](At at, const Raw<T>& raw) {
+  each([&](auto at, const Raw<T>& raw) {
     u8* data = op.data + group.byte + op.layout.bytes(at.column);
     encode(op, encoder, unpack(raw), data, at, op.layout.random_block(index, at.column));
   });

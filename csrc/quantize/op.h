@@ -7,6 +7,8 @@
 
 namespace dsops {
 
+enum Format { kInt8, kInt4, kFp8 };
+
 struct Group {
   i64 size;
   i64 element;  // where it starts in the wide tensor

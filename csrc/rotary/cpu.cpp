@@ -18,7 +18,7 @@ void run(const Rotary<T>& op, const Call& call) {
     const auto angles = [&](Angles& last, const TableRows& rows, i64 row, float* buffer) {
       const i64 start = rows.strides(row);
       if (!last.values || start != last.start)
-        last = {widen_table<T>(isa, rows.table, start, buffer, pairs), start};
+        last = {widen_table<T>(isa, rows.table, start, buffer, pairs << op.per_column), start};
       return last.values;
     };
     for (i64 item = task.begin; item < task.end; ++item) {
@@ -35,8 +35,14 @@ void run(const Rotary<T>& op, const Call& call) {
 #pragma omp simd
           for (i64 i = 0; i < pairs; ++i) rotate(y[2 * i], y[2 * i + 1], cos[i], sign * sin[i]);
         } else {
+          const float *cos1 = cos + op.cos_start(1);
+          const float *sin0 = sin + op.sin_start(0), *sin1 = sin + op.sin_start(1);
 #pragma omp simd
-          for (i64 i = 0; i < pairs; ++i) rotate(y[i], y[pairs + i], cos[i], sign * sin[i]);
+          for (i64 i = 0; i < pairs; ++i) {
+            const float a = y[i], b = y[pairs + i];
+            y[i] = a * cos[i] - b * (sign * sin0[i]);
+            y[pairs + i] = a * (sign * sin1[i]) + b * cos1[i];
+          }
         }
       }
       narrow(isa, y, part.y + row * op.dim, op.dim);

@@ -38,13 +38,19 @@ static void read_part(Args& args, Rotary<T>& op, Rotated<T>& part, const char* i
                       for_each_head("positions", *positions, 1, x, heads_first)};
   }
   const dsops_view& cos = *args.view("cos", {dtype, DSOPS_FP32});
-  op.pairs = width_of(cos);
-  if (2 * op.pairs > args.width())
-    refuse("cos has %lld columns; expected at most %lld", op.pairs, args.width() / 2);
+  op.per_column = args.flag("per_column");
+  op.interleaved = args.flag("interleaved");
+  if (op.per_column && (op.interleaved || width_of(cos) % 2)) {
+    refuse("per_column needs an even number of angles, and pairs that are not interleaved");
+  }
+  op.pairs = width_of(cos) >> op.per_column;
+  if (2 * op.pairs > args.width()) {
+    refuse("cos has %lld columns; expected at most %lld", width_of(cos), args.width() / 2 << op.per_column);
+  }
   op.most_positions = cos.ndim ? cos.shape[0] : 0;
   const auto table = [&](const char* name) -> TableRows {
     const dsops_view& view = *args.view(name, {dtype, DSOPS_FP32});
-    if (width_of(view) != op.pairs ||
+    if (width_of(view) != width_of(cos) ||
         (positions && (view.ndim != 2 || view.shape[0] != op.most_positions))) {
       refuse(
           "%s has another shape; expected that of cos, with two dimensions if there are positions",
@@ -61,7 +67,6 @@ template <class T>
 static void launch_rotary(Args& args, Rotary<T>& op) {
   op.dim = args.width();
   op.sign = args.number("sign", 1, -1, 1);
-  op.interleaved = args.flag("interleaved");
   args.launch(op, op.parts[0].rows + op.parts[1].rows == 0);
 }
 

@@ -50,21 +50,27 @@ __global__ void __launch_bounds__(kRotaryThreads) rotary_kernel(const RotaryGrid
     const i64 at = op.angles(part, row);
     const Span<F> span = leading<F>(op.pairs - pair);
     Floats cos = filled(not_a_number()), sin = cos;
-    if (at >= 0) {
-      const i64 cos_start = part.cos.strides(at), sin_start = part.sin.strides(at);
-      cos = load_table<T>(part.cos.table, cos_start + pair, span);
-      sin = load_table<T>(part.sin.table, sin_start + pair, span);
-    }
+    const i64 cos_start = part.cos.strides(at) + pair, sin_start = part.sin.strides(at) + pair;
+    const auto read_angles = [&](int which) {
+      if (at < 0) return;
+      cos = load_table<T>(part.cos.table, cos_start + op.cos_start(which), span);
+      sin = load_table<T>(part.sin.table, sin_start + op.sin_start(which), span);
+    };
+    read_angles(0);
     Floats a = unpack(low), b = unpack(high);
     if (op.interleaved) {
       for_chunk([&](int j) {
         Floats& half = j < kChunk / 2 ? a : b;
         rotate(half[2 * j % kChunk], half[2 * j % kChunk + 1], cos[j], op.sign * sin[j]);
       });
+      low = pack<T>(a);
     } else {
-      for_chunk([&](int j) { rotate(a[j], b[j], cos[j], op.sign * sin[j]); });
+      Floats turned;
+      for_chunk([&](int j) { turned[j] = a[j] * cos[j] - b[j] * (op.sign * sin[j]); });
+      low = pack<T>(turned);
+      if (op.per_column) read_angles(1);
+      for_chunk([&](int j) { b[j] = a[j] * (op.sign * sin[j]) + b[j] * cos[j]; });
     }
-    low = pack<T>(a);
     high = pack<T>(b);
   }
   T* y = part.y + row * op.dim;

@@ -22,6 +22,12 @@ struct Rotary {
   i64 most_positions;
   float sign;
   bool interleaved;  // pair i is columns (2 i, 2 i + 1), not (i, pairs + i)
+  bool per_column;   // the tables go on with the angles of the pairs' second columns
+
+  // Where in a table's row are the entries that make a pair's first or second result. The gradient
+  // is the transpose, in which the two trade sines.
+  DSOPS_FN i64 cos_start(int which) const { return per_column && which ? pairs : 0; }
+  DSOPS_FN i64 sin_start(int which) const { return cos_start(which != (sign < 0.f)); }
 
   // Which row of the tables holds a row's angles, or -1 if its position is beyond them.
   DSOPS_FN i64 angles(const Rotated<T>& part, i64 row) const {

@@ -8,7 +8,8 @@ namespace dsops::gpu {
 template <class T, class R>
 __global__ void __launch_bounds__(kMaxThreads, R::kOverflows) softmax_kernel(const Softmax<T> op) {
   vendor::wait_for_earlier_kernels();
-  const i64 index = row_index(), start = index * op.width;
+  typename R::Blocks team;
+  const i64 index = row_index<decltype(team)>(), start = index * op.width;
   const T* const x = op.x[index];
   const R row(index < op.rows ? op.width : 0, x);
   const i64 visible = op.visible(index);
@@ -40,14 +41,14 @@ __global__ void __launch_bounds__(kMaxThreads, R::kOverflows) softmax_kernel(con
     at.each([&](int j) { largest[0] = at_least(z[j], largest[0]); });
   });
   if (!op.causal) prefetch_successor<R>(op.x, op.rows, op.width);
-  reduce_max(largest);
+  reduce_max(largest, team);
   const float shift = softmax_shift(largest[0]);
 
   float sum[1] = {0.f};
   each([&](auto at, const Floats& z) {
     at.each([&](int j) { sum[0] += exponential(z[j] - shift); });
   });
-  reduce_sum(sum);
+  reduce_sum(sum, team);
   const float gain = softmax_gain(sum[0]);
 
   each([&](auto at, Floats z) {
@@ -60,7 +61,8 @@ template <class T, class R>
 __global__ void __launch_bounds__(kMaxThreads, R::kOverflows)
     softmax_backward_kernel(const SoftmaxBackward<T> op) {
   vendor::wait_for_earlier_kernels();
-  const i64 index = row_index(), start = index * op.width;
+  typename R::Blocks team;
+  const i64 index = row_index<decltype(team)>(), start = index * op.width;
   const T *y_row = op.y[index], *dy_row = op.dy[index];
   const R row(index < op.rows ? op.width : 0, y_row);
   struct Inputs {
@@ -75,7 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads, R::kOverflows)
     const Floats y = unpack(in.y), dy = unpack(in.dy);
     at.each([&](int j) { sum[0] += y[j] * dy[j]; });
   });
-  reduce_sum(sum);
+  reduce_sum(sum, team);
 
   each([&](auto at, const Inputs& in) {
     const Floats y = unpack(afresh(in.y)), dy = unpack(afresh(in.dy));

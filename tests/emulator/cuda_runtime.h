@@ -11,6 +11,7 @@
 #include <mutex>
 
 #define __CUDACC__
+#define CUDART_VERSION 13000
 #define __host__
 #define __device__
 #define __global__
@@ -39,7 +40,7 @@ inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t(a) * b >
 
 namespace emulator {
 
-constexpr int kMostThreads = 1024, kStackWords = 8192;
+constexpr int kMostInBlock = 1024, kMostThreads = 8 * kMostInBlock, kStackWords = 8192;
 
 struct Barrier {
   int living, waiting, passed;
@@ -51,9 +52,8 @@ struct Barrier {
 
 alignas(16) inline void* stacks[kMostThreads][kStackWords];
 inline void *suspended[kMostThreads], *scheduler;
-inline Barrier block, warps[kMostThreads / 32];
-inline float lanes[2][kMostThreads];
-inline int thread;
+inline Barrier cluster, blocks[kMostThreads / kMostInBlock], warps[kMostThreads / 32];
+inline int thread, team;  // `thread` counts through the cluster, as if its blocks were full
 inline bool has_moved;
 inline std::function<void()> body;
 inline std::mutex one_launch;
@@ -73,17 +73,22 @@ inline void wait(Barrier& barrier) {
   while (barrier.passed == passed) swap(&suspended[thread], scheduler);
 }
 
-inline float shuffle(float x, int lane) {
+// The values of the warp's lanes.
+template <class T>
+const T* gather(T own) {
+  static T lanes[2][kMostThreads];
   Barrier& warp = warps[thread / 32];
-  float* const of_warp = lanes[warp.passed & 1] + thread / 32 * 32;
-  of_warp[thread % 32] = x;
+  T* const of_warp = lanes[warp.passed & 1] + thread / 32 * 32;
+  of_warp[thread % 32] = own;
   wait(warp);
-  return of_warp[lane];
+  return of_warp;
 }
+
+inline float shuffle(float x, int lane) { return gather(x)[lane]; }
 
 inline void start() {
   body();
-  for (Barrier* barrier : {&block, &warps[thread / 32]})
+  for (Barrier* barrier : {&cluster, &blocks[thread / kMostInBlock], &warps[thread / 32]})
     --barrier->living, barrier->release_if_full();
   has_moved = true;
   suspended[thread] = nullptr;
@@ -91,36 +96,55 @@ inline void start() {
   swap(&never_resumed, scheduler);
 }
 
-inline void run_block(int threads) {
-  block = {threads};
-  for (int t = 0; t < threads; ++t) {
-    warps[t / 32] = {t % 32 + 1};
-    stacks[t][kStackWords - 2] = reinterpret_cast<void*>(start);
-    suspended[t] = &stacks[t][kStackWords - 8];
-  }
-  while (block.living) {
+// Runs until it ends or waits for its cluster, when it has nothing in shared memory that it needs.
+inline bool advance_block(int rank, int threads) {
+  for (bool has_ever_moved = false;; has_ever_moved = true) {
     has_moved = false;
-    for (thread = 0; thread < threads; ++thread) {
-      threadIdx = dim3(thread % blockDim.x, thread / blockDim.x);
+    for (int t = 0; t < threads; ++t) {
+      thread = rank * kMostInBlock + t;
+      threadIdx = dim3(t % blockDim.x, t / blockDim.x);
       if (suspended[thread]) swap(&scheduler, suspended[thread]);
     }
-    if (!has_moved) std::fputs("threads wait at different barriers\n", stderr), std::abort();
+    if (!has_moved) return has_ever_moved;
+  }
+}
+
+inline void run_cluster(unsigned first_block, int threads) {
+  cluster = {team * threads};
+  for (int rank = 0; rank < team; ++rank) {
+    blocks[rank] = {threads};
+    for (int t = rank * kMostInBlock; t < rank * kMostInBlock + threads; ++t) {
+      warps[t / 32] = {t % 32 + 1};
+      stacks[t][kStackWords - 2] = reinterpret_cast<void*>(start);
+      suspended[t] = &stacks[t][kStackWords - 8];
+    }
+  }
+  while (cluster.living) {
+    bool any_moved = false;
+    for (int rank = 0; rank < team; ++rank) {
+      blockIdx.x = first_block + rank;
+      any_moved |= advance_block(rank, threads);
+    }
+    if (!any_moved) std::fputs("threads wait at different barriers\n", stderr), std::abort();
   }
 }
 
 template <class Op>
-int launch(void (*kernel)(Op), const Op& op, dim3 grid, dim3 size) {
+int launch(void (*kernel)(Op), const Op& op, dim3 grid, dim3 size, int blocks_in_cluster = 1) {
   const std::lock_guard<std::mutex> lock(one_launch);
-  if (!grid.x || size.x * size.y - 1 >= kMostThreads || sizeof op > 4096) return 1;
-  gridDim = grid, blockDim = size;
+  if (!grid.x || size.x * size.y - 1 >= kMostInBlock || sizeof op > 4096) return 1;
+  if (grid.x % blocks_in_cluster) return 1;
+  gridDim = grid, blockDim = size, team = blocks_in_cluster;
   body = [&] { kernel(op); };
-  for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block(size.x * size.y);
+  for (unsigned first = 0; first < grid.x; first += team) run_cluster(first, size.x * size.y);
   return 0;
 }
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::wait(emulator::block); }
+inline void __syncthreads() {
+  emulator::wait(emulator::blocks[emulator::thread / emulator::kMostInBlock]);
+}
 
 using cudaError_t = int;
 using cudaStream_t = void*;
@@ -130,5 +154,32 @@ inline int cudaGetDevice(int* device) { return *device = 0; }
 inline int cudaSetDevice(int) { return 0; }
 inline const char* cudaGetErrorName(int) { return "cudaErrorInvalidConfiguration"; }
 inline const char* cudaGetErrorString(int) { return "no GPU has such a grid"; }
+inline int cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, 0; }
+
+struct cudaFuncAttributes {
+  int ptxVersion = std::atoi(std::getenv("EMULATED_ARCH"));
+};
+enum { cudaLaunchAttributeProgrammaticStreamSerialization, cudaLaunchAttributeClusterDimension };
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+    struct {
+      unsigned x, y, z;
+    } clusterDim;
+  } val;
+};
+struct cudaLaunchConfig_t {
+  dim3 grid, block;
+  int shared_bytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* ways;
+  unsigned count;
+};
+#define cudaFuncGetAttributes(...) 0
+#define cudaOccupancyMaxActiveClusters(count, ...) (*count = 15, 0)
 // `kernel` and `op` are the caller's, which still have their types.
 #define cudaLaunchKernel(function, grid, block, ...) emulator::launch(kernel, op, grid, block)
+#define cudaLaunchKernelExC(config, ...)                         \
+  emulator::launch(kernel, op, (config)->grid, (config)->block, \
+                   (config)->count > 1 ? (config)->ways[1].val.clusterDim.x : 1)

@@ -21,7 +21,8 @@ FLAGS += ["-fsanitize-undefined-trap-on-error", f"-I{CSRC}"]
 
 
 @pytest.mark.slow
-def test_the_op_suite_passes(tmp_path):
+@pytest.mark.parametrize("arch", ["70", "90"], ids=["plain", "clusters and tensor cores"])
+def test_the_op_suite_passes(arch, tmp_path):
     package, cxx = (
         shutil.copytree(Path(dsops.__file__).parent, tmp_path / "dsops"),
         os.environ["CXX"],
@@ -41,9 +42,9 @@ def test_the_op_suite_passes(tmp_path):
         objects = list(pool.map(compiled, files))
     run(cxx, "-shared", *objects, "-o", package / "lib/libdsops_cpu.so.0")
 
-    env = {"PYTHONPATH": str(tmp_path)}
+    env = {"PYTHONPATH": str(tmp_path), "EMULATED_ARCH": arch}
     maps = "import dsops._cpu; print(open('/proc/self/maps').read())"
     assert f"{package}/lib/libdsops_cpu" in run(sys.executable, "-c", maps, env=env).stdout
-    suite = [f"tests/ops/test_{name}.py" for name in ("values", "memory", "quantize", "adamw")]
+    suite = [f"tests/ops/test_{name}.py" for name in ("values", "memory", "quantize", "adamw", "loss", "linear")]
     output = run(sys.executable, "-m", "pytest", "-q", *suite, cwd=ROOT, env=env).stdout
     assert int(re.search(r"(\d+) passed", output)[1]) > 400

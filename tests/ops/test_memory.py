@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dsops
 from dsops import _plans
-from dsops._selftest import cases, check_fused, check_op, check_quantizer, is_float
+from dsops._selftest import cases, check_fused, check_op, check_quantizer, is_float, models
 
 GUARD = 64
 QUANTIZERS = list(itertools.product(["int8", "int4"], [6, 16], [True, False], [True, False]))
@@ -46,10 +46,12 @@ def with_each_tensor_changed(args, change):
             yield (*args[:i], change(arg), *args[i + 1 :])
 
 
-@pytest.mark.parametrize("width", [5, 8, 13, 24, 77, 1031])
+@pytest.mark.parametrize("width", [5, 8, 13, 24, 64, 77, 1031])
 def test_nothing_is_written_outside_an_output(width, dtype, device, guarded_outputs):
     for case in cases((1, 3, 3, width), dtype, device).values():
         check_op(*case)
+    for _, check in models.checks(width, dtype, device) if width >= 40 else ():
+        check()
     for options in QUANTIZERS:
         check_quantizer(torch.randn(3, width, device=device).to(dtype), *options)
         x, other = torch.randn(2, 3, width, device=device).to(dtype)

@@ -15,7 +15,7 @@ pytestmark = [
 
 SMALL_CASES = """
 import itertools, torch, dsops
-from dsops._selftest import cases, outputs_and_gradients
+from dsops._selftest import cases, models, outputs_and_gradients
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
     for width in (5, 64, 77, 2048, 2051, 33001):
         for name, args in cases((1, 3, 1, width), dtype, "cuda").values():
@@ -33,6 +33,11 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
 for label in ("add_rms_norm", "layer_norm"):  # several turns of the backward kernel's loop
     name, args = cases((1, 1, 700, 4096), torch.bfloat16, "cuda")[label]
     outputs_and_gradients(getattr(dsops, name), args)
+name, args = cases((1, 1, 50, 16387), torch.bfloat16, "cuda")["layer_norm"]  # and in a cluster
+outputs_and_gradients(getattr(dsops, name), args)
+for width in (77, 2080):
+    for _, check in models.checks(width, torch.bfloat16, "cuda"):
+        check()
 torch.cuda.synchronize()
 print("ran all cases")
 """

@@ -107,11 +107,26 @@ def of_its_floats(module, name, args):
     return f
 
 
-@pytest.mark.parametrize("way", WORKING)
-def test_every_op_is_right(way, device):
+def every_op(device):
+    """Ours and the reference as functions of their floating-point arguments, and those."""
     for name, args in map(cases(SHAPE, torch.float32, device).get, LABELS):
         floats = tuple(filter(is_float, args))
-        ours, theirs = (of_its_floats(module, name, args) for module in (dsops, _reference))
+        yield *(of_its_floats(module, name, args) for module in (dsops, _reference)), floats
+    x, weight, bias = (torch.randn(shape, device=device) for shape in ((2, 2, 8), (5, 8), (5,)))
+    target, q = torch.tensor([[4, -100], [0, 2]], device=device), dsops.quantize(weight, "int4", 4)
+    for f, floats in (
+        (lambda m, x: m.cross_entropy(x, target, reduction="none", softcap=2.0), (x,)),
+        (lambda m, x, w: m.linear_cross_entropy(x, w, target, reduction="none"), (x, weight)),
+        (lambda m, x, w, b: m.linear_cross_entropy(x, w, target, b)[None, None], (x, weight, bias)),
+        (lambda m, x, b: m.linear(x, q, b), (x, bias)),
+        (lambda m, x: m.linear(x, q), (x.repeat(1, 4, 1),)),
+    ):
+        yield *((lambda *a, f=f, m=m: f(m, *a)) for m in (dsops, _reference)), floats
+
+
+@pytest.mark.parametrize("way", WORKING)
+def test_every_op_is_right(way, device):
+    for ours, theirs, floats in every_op(device):
         plain = WORKING[way.removeprefix("compiled ")]
         torch.testing.assert_close(
             WORKING[way](ours, floats), plain(theirs, floats), rtol=1e-3, atol=1e-3
@@ -120,9 +135,9 @@ def test_every_op_is_right(way, device):
 
 @pytest.mark.parametrize("way", REFUSED)
 def test_every_op_refuses_forward_mode(way, device):
-    for name, args in map(cases(SHAPE, torch.float32, device).get, LABELS):
+    for ours, _, floats in every_op(device):
         with pytest.raises(RuntimeError, match=r"dsops's \w+ has no forward-mode"):
-            REFUSED[way](of_its_floats(dsops, name, args), tuple(filter(is_float, args)))
+            REFUSED[way](ours, floats)
 
 
 def test_vmap_compiles_as_one_graph():

@@ -13,7 +13,7 @@ from dsops._selftest import TOLERANCE, cases, check_op, outputs_and_gradients
 
 LABELS = list(cases((1, 1, 1, 4), torch.float32, "cpu"))
 # Either side of each change of kernel: a chunk, a warp, a block, and what registers can hold.
-WIDTHS = [1, 7, 8, 33, 264, 769, 1024, 1032, 5120, 8200, 32768, 32776, 50257]
+WIDTHS = [1, 7, 8, 33, 264, 769, 1024, 1032, 5120, 8200, 32768, 32776, 50257, 262152]
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -32,7 +32,7 @@ def test_any_shape(label, shape, dtype, device):
     check_op(*cases(shape, dtype, device)[label])
 
 
-@pytest.mark.parametrize("width", [72, 77, 1001, 2051, 4096, 8200])
+@pytest.mark.parametrize("width", [72, 77, 1001, 2051, 4096, 8200, 16387])
 def test_norm_gradients_over_more_rows_than_partial_sums(width, dtype, device):
     rows = 3_000_000 // width
     check_op(*cases((1, 1, rows, width), dtype, device)["add_layer_norm"])

@@ -17,12 +17,14 @@ def refuse_forward_mode(name: str) -> NoReturn:
 
 def hooks(op: Op) -> tuple[Body, Body]:
     """setup_context and backward."""
-    save, backward = op.gradient or (None, None)
+    save, backward, takes_none = op.gradient or (None, None, False)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if save:
             tensors, ctx.others = save(output, *inputs)
             ctx.save_for_backward(*tensors)
+        if takes_none:
+            ctx.set_materialize_grads(False)
 
     def gradients(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         if backward is None:

@@ -1,6 +1,7 @@
 """Argument checks. Every message starts with the argument's name."""
 
 import numbers
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -48,6 +49,24 @@ def number(name: str, value: Any, low: float, high: float) -> float:
     if not low <= result <= high:
         raise ValueError(f"{name} is {value}; expected a number from {low:g} to {high:g}")
     return result
+
+
+def integer(name: str, value: Any) -> int:
+    """Checked here, as torch's dispatcher would word a wrong type its own way."""
+    if type(value) is int:  # also a symbolic one, which must stay so
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    return operator.index(value)
+
+
+def no_gradient(inputs: dict[str, Any], why: str = "quantization has none") -> None:
+    for name, value in inputs.items():
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, and {why}. "
+                f"Pass {name}.detach(), or call this under torch.no_grad()."
+            )
 
 
 def choice(name: str, value: Any, choices: Sequence[str]) -> None:

@@ -78,6 +78,7 @@ class Gradient(NamedTuple):
     save: Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]]
     # backward(tensors, others, needed, *output_gradients) gives the leading arguments' gradients.
     backward: Callable[..., Sequence[Tensor | None]]
+    takes_none: bool = False  # for an unused output's gradient, in place of zeros
 
 
 class Op(NamedTuple):
@@ -88,6 +89,9 @@ class Op(NamedTuple):
     check: Callable[[Args], None] = lambda a: None  # what the inputs' declarations cannot say
     scratch: Callable[[Args], int] | None = None  # fp32 elements
     whole_dims: Callable[[Args], int] = lambda a: 1  # the last ones, which shards must not split
+    # The outputs, from torch's ops and others of ours, or None to leave the call to the kernel.
+    in_torch: Callable[[Args], Any] = lambda a: None
+    kernel: str | None = ""  # its name, if that is not the op's; None if `in_torch` does it all
 
     def named(self, args: Sequence[Any]) -> Args:
         return Args([argument.name for argument in self.arguments], args)

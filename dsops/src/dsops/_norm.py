@@ -66,7 +66,7 @@ def _backward(
     )
 
 
-_norm: Callable[..., Tensor] = define(
+norm: Callable[..., Tensor] = define(
     Op(
         "norm",
         (leading("x"), *_PARAMETERS, *_OPTIONS),
@@ -99,14 +99,14 @@ def layer_norm(
     weight_offset: float = 0.0,
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * (weight + weight_offset) + bias, for each row."""
-    return _norm(x, weight, bias, *_options(eps, True, weight_offset))
+    return norm(x, weight, bias, *_options(eps, True, weight_offset))
 
 
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float = 1e-6, weight_offset: float = 0.0
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * (weight + weight_offset), for each row."""
-    return _norm(x, weight, None, *_options(eps, False, weight_offset))
+    return norm(x, weight, None, *_options(eps, False, weight_offset))
 
 
 def add_layer_norm(

@@ -86,12 +86,12 @@ def _plan(op: Op, args: Sequence[Any]) -> Plan:
     gpu = a.first.get_device()
     like_first = (a.first.shape, a.first.dtype) if a.first.is_contiguous() else ()
     arrays = [() if spec == like_first else spec for _, spec in wanted]
-    return Plan(_launch.shim(gpu).prepare(op.name, views, numbers), gpu, arrays, len(op.outputs))
+    kernel = _launch.shim(gpu).prepare(op.kernel or op.name, views, numbers)
+    return Plan(kernel, gpu, arrays, len(op.outputs))
 
 
 def _readable(tensor: Tensor, declared: Input, first: Tensor) -> Tensor:
     """The tensor, or a copy if the kernel cannot read it in place."""
-    _launch.refuse_freed(tensor)
     is_deep = max(first.dim(), tensor.dim()) > _MOST_STRIDED_DIMS
     if declared.layout == "broadcast":
         tensor = tensor.expand(first.shape if is_deep else (*tensor.shape[:-1], first.shape[-1]))
@@ -112,6 +112,12 @@ def shapes_only(op: Op, args: Sequence[Any]) -> Any:
     return _placeholders(op, a, a.first.new_empty)
 
 
+def run_into(op: Op, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    """For `in_torch`: runs a kernel on dense arguments that are known to be right."""
+    plan, inputs = _plan(op, args), [args[index] for index, _ in op.inputs(args)]
+    invoke(plan.kernel, plan.gpu, [tensor.data_ptr() for tensor in (*inputs, *outputs)])
+
+
 def run(op: Op, plans: Plans, args: Sequence[Any]) -> Any:
     """Checks any call, and runs it. An absent output has no elements."""
     scanned = scan(args)
@@ -120,6 +126,11 @@ def run(op: Op, plans: Plans, args: Sequence[Any]) -> Any:
     else:
         a, args = checked(op, args), list(args)
         inputs = list(op.inputs(args))
+        if not a.first.is_meta:
+            for index, _ in inputs:
+                _launch.refuse_freed(args[index])
+            if (result := op.in_torch(a)) is not None:
+                return result
         has_rows = (args[i].numel() for i, d in inputs if i == 0 or d.dtypes is own_dtype)
         if a.first.is_meta or not any(has_rows):
             return _placeholders(op, a, a.first.new_zeros)  # a sum over no rows is 0

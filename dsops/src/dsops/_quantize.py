@@ -1,39 +1,48 @@
 """Group-wise quantization, alone and fused with the op that produces its input."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsops import _check
-from dsops._declare import SEED, Args, Input, Op, Option, Output, leading, per_column
+from dsops import _check, _search
+from dsops._declare import SEED, Args, Input, Op, Option, Output, Shape, first_shape, leading, per_column
 from dsops._launch import DTYPES, new_seed, rows
 from dsops._quantized import FORMATS, QuantizedTensor
 from dsops._registry import define
 
-
-def _shape(a: Args) -> Any:
-    return a.shape if hasattr(a, "shape") else a.first.shape
+_FORMATS = tuple(FORMATS)
 
 
-def _codes(a: Args) -> tuple[int, ...]:
-    *rest, width = _shape(a)
-    return *rest, (width * FORMATS[a.format][0] + 7) // 8
+def _codes(shape: Shape) -> Shape:
+    return lambda a: (*shape(a)[:-1], (shape(a)[-1] * FORMATS[a.format][0] + 7) // 8)
 
 
-def _groups(a: Args) -> tuple[int, ...]:
-    *rest, width = _shape(a)
-    return *rest, (width + a.group_size - 1) // a.group_size
+def _groups(shape: Shape) -> Shape:
+    return lambda a: (*shape(a)[:-1], (shape(a)[-1] + a.group_size - 1) // a.group_size)
 
 
-def _check_groups(a: Args) -> None:
+def codes(shape: Shape) -> tuple[Input, Input, Input]:
+    """The parts of an argument q, which has this shape."""
+    data = Input("data", _codes(shape), lambda a: (FORMATS[a.format][1],), layout="dense", label="q.data")
+    scale = Input("scale", _groups(shape), lambda a: (torch.float32,), layout="dense", label="q.scale")
+    return data, scale, scale._replace(name="offset", optional=True, label="q.offset")
+
+
+def _check_groups(a: Args, width: int | None = None) -> None:
     if a.group_size < 1:
         raise ValueError(f"group_size is {a.group_size}; expected a positive number")
-    if a.format == "int4" and a.group_size % 2 and a.group_size < _shape(a)[-1]:
+    width = a.first.shape[-1] if width is None else width
+    if a.format == "int4" and a.group_size % 2 and a.group_size < width:
         raise ValueError(f"group_size is {a.group_size}; int4 needs an even one, as it packs pairs")
+
+
+def check_codes(a: Args, width: int) -> None:
+    if a.format == "fp8" and a.offset is not None:
+        raise ValueError("q.offset is a tensor; expected None, as fp8 is always symmetric")
+    _check_groups(a, width)
 
 
 def _check_quantize(a: Args) -> None:
@@ -45,22 +54,20 @@ def _check_quantize(a: Args) -> None:
 def _check_dequantize(a: Args) -> None:
     if a.dtype not in DTYPES:
         raise TypeError(f"q.dtype is {a.dtype}; expected {' or '.join(map(str, DTYPES))}")
-    if a.format == "fp8" and a.offset is not None:
-        raise ValueError("q.offset is a tensor; expected None, as fp8 is always symmetric")
-    _check_groups(a)
+    check_codes(a, a.shape[-1])
 
 
-_LAYOUT = (
+LAYOUT = (
     Option("format", "str", list(FORMATS).index),
     Option("group_size", "SymInt", lambda size: min(size, 2**62)),
 )
-_DATA = Output("data", _codes, lambda a: FORMATS[a.format][1])
-_SCALE = Output("scale", _groups, lambda a: torch.float32)
+_DATA = Output("data", _codes(first_shape), lambda a: FORMATS[a.format][1])
+_SCALE = Output("scale", _groups(first_shape), lambda a: torch.float32)
 
 _quantize = define(
     Op(
         "quantize",
-        (leading("x"), *_LAYOUT, Option("symmetric", "bool", number=None), SEED),
+        (leading("x"), *LAYOUT, Option("symmetric", "bool", number=None), SEED),
         (_DATA, _SCALE, _SCALE._replace(name="offset", when=lambda a: not a.symmetric)),
         check=_check_quantize,
     )
@@ -68,7 +75,7 @@ _quantize = define(
 _swiglu_quantize = define(
     Op(
         "swiglu_quantize",
-        (leading("gate"), Input("up"), *_LAYOUT),
+        (leading("gate"), Input("up"), *LAYOUT),
         (_DATA, _SCALE),
         check=_check_groups,
     )
@@ -76,7 +83,7 @@ _swiglu_quantize = define(
 _add_rms_norm_quantize = define(
     Op(
         "add_rms_norm_quantize",
-        (leading("x"), Input("residual"), per_column("weight"), Option("eps", "float"), *_LAYOUT),
+        (leading("x"), Input("residual"), per_column("weight"), Option("eps", "float"), *LAYOUT),
         (_DATA, _SCALE, Output("total")),
         check=_check_groups,
         scratch=lambda a: rows(a.x),
@@ -86,38 +93,20 @@ _dequantize: Callable[..., Tensor] = define(
     Op(
         "dequantize",
         (
-            Input(
-                "data", _codes, lambda a: (FORMATS[a.format][1],), layout="dense", label="q.data"
-            ),
-            Input("scale", _groups, lambda a: (torch.float32,), layout="dense", label="q.scale"),
-            Input("offset", _groups, lambda a: (torch.float32,), True, "dense", label="q.offset"),
-            *_LAYOUT,
+            *codes(lambda a: a.shape),
+            *LAYOUT,
             Option("shape", "SymInt[]", number=None),
             Option("dtype", "ScalarType", number=None),
         ),
-        [Output("x", _shape, lambda a: a.dtype)],
+        [Output("x", lambda a: a.shape, lambda a: a.dtype)],
         check=_check_dequantize,
     )
 )
 
 
-def _refuse_gradients(inputs: dict[str, Any]) -> None:
-    for name, value in inputs.items():
-        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires a gradient, and quantization has none. "
-                f"Pass {name}.detach(), or call this under torch.no_grad()."
-            )
-
-
 def _group_size(format: str, value: int) -> int:
-    """Checked here, as torch's dispatcher would word a wrong type its own way."""
-    _check.choice("format", format, tuple(FORMATS))
-    if type(value) is int:  # also a symbolic one, which must stay so
-        return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"group_size must be an integer, not {type(value).__name__}")
-    return operator.index(value)
+    _check.choice("format", format, _FORMATS)
+    return _check.integer("group_size", value)
 
 
 def quantize(
@@ -126,24 +115,32 @@ def quantize(
     group_size: int = 128,
     symmetric: bool = True,
     stochastic: bool = False,
+    *,
+    search: bool = False,
 ) -> QuantizedTensor:
     """Quantizes each `group_size` elements along the last dimension to "int8", "int4" or "fp8".
 
     A row's last group may be short. Stochastic rounding is unbiased and follows torch.manual_seed.
+    `search` tries several ranges for each group of integers, which is slow and suits weights.
     """
+    if search and (stochastic or format == "fp8"):
+        raise ValueError("search is True, which needs int8 or int4, rounded to nearest")
     _check.tensor("x", x, DTYPES)
-    _refuse_gradients({"x": x})
+    _check.no_gradient({"x": x})
     group_size, seed = _group_size(format, group_size), new_seed(x) if stochastic else None
     data, scale, offset = _quantize(x, format, group_size, bool(symmetric), seed)
     offset = None if symmetric else offset
-    return QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
+    q = QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
+    if search:
+        _search.improve(q, x)
+    return q
 
 
 def swiglu_quantize(
     gate: Tensor, up: Tensor, format: str = "int8", group_size: int = 128
 ) -> QuantizedTensor:
     """quantize(swiglu(gate, up), format, group_size), without writing the wide tensor."""
-    _refuse_gradients({"gate": gate, "up": up})
+    _check.no_gradient({"gate": gate, "up": up})
     group_size = _group_size(format, group_size)
     data, scale = _swiglu_quantize(gate, up, format, group_size)
     return QuantizedTensor(data, scale, None, format, group_size, gate.shape, gate.dtype)
@@ -158,17 +155,27 @@ def add_rms_norm_quantize(
     group_size: int = 128,
 ) -> tuple[QuantizedTensor, Tensor]:
     """add_rms_norm, with its first result quantized and never written wide."""
-    _refuse_gradients({"x": x, "residual": residual, "weight": weight})
+    _check.no_gradient({"x": x, "residual": residual, "weight": weight})
     eps, group_size = _check.number("eps", eps, 0, math.inf), _group_size(format, group_size)
     data, scale, total = _add_rms_norm_quantize(x, residual, weight, eps, format, group_size)
     return QuantizedTensor(data, scale, None, format, group_size, x.shape, x.dtype), total
 
 
-def dequantize(q: QuantizedTensor) -> Tensor:
-    """A tensor of the shape and dtype that was quantized."""
+def parts_of(q: QuantizedTensor) -> tuple[Any, ...]:
+    """For the arguments that `codes` and LAYOUT declare."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"q must be the result of dsops.quantize, not {type(q).__name__}")
-    _check.choice("q.format", q.format, tuple(FORMATS))
-    _refuse_gradients({"q.scale": q.scale, "q.offset": q.offset})
-    group_size = _group_size(q.format, q.group_size)
-    return _dequantize(q.data, q.scale, q.offset, q.format, group_size, q.shape, q.dtype)
+    _check.choice("q.format", q.format, _FORMATS)
+    if torch.is_grad_enabled():
+        _check.no_gradient({"q.scale": q.scale, "q.offset": q.offset})
+    return q.data, q.scale, q.offset, q.format, _check.integer("group_size", q.group_size)
+
+
+def dequantized(data: Tensor, *parts: Any) -> Tensor:
+    """Of those parts, then the width and a dtype."""
+    return _dequantize(data, *parts[:-2], torch.Size((*data.shape[:-1], parts[-2])), parts[-1])
+
+
+def dequantize(q: QuantizedTensor) -> Tensor:
+    """A tensor of the shape and dtype that was quantized."""
+    return _dequantize(*parts_of(q), q.shape, q.dtype)

@@ -75,9 +75,7 @@ class QuantizedTensor:
     def clone(self) -> "QuantizedTensor":
         return self._each(Tensor.clone)
 
-    def copy_(self, source: "QuantizedTensor") -> "QuantizedTensor":
-        """Takes the codes of one that has the same shape and was quantized in the same way."""
-
+    def _check_like(self, source: "QuantizedTensor") -> None:
         def way(q: QuantizedTensor) -> str:
             symmetry = "symmetric" if q.offset is None else "asymmetric"
             return f"{list(q.shape)} in {symmetry} {q.format}, in groups of {q.group_size}"
@@ -88,6 +86,14 @@ class QuantizedTensor:
             )
         if way(source) != way(self):
             raise ValueError(f"source is {way(source)}; expected {way(self)}")
+        for name, part in self._parts().items():
+            if (other := getattr(source, name)).shape != part.shape or other.dtype != part.dtype:
+                found = f"{other.dtype} {list(other.shape)}"
+                raise ValueError(f"source.{name} is {found}; expected {part.dtype} {list(part.shape)}")
+
+    def copy_(self, source: "QuantizedTensor") -> "QuantizedTensor":
+        """Takes the codes of one that has the same shape and was quantized in the same way."""
+        self._check_like(source)
         for name, part in self._parts().items():
             part.copy_(getattr(source, name))
         return self

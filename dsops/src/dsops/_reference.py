@@ -90,6 +90,37 @@ def rotary_qk(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return rotary(q, *rest), rotary(k, *rest)
 
 
+def rotary_per_column(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool
+) -> tuple[Tensor, Tensor]:
+    width, heads = cos.shape[-1], -3 if heads_first else -2
+    cos, sin = cos.unsqueeze(heads), sin.unsqueeze(heads)
+
+    def turned(x: Tensor) -> Tensor:
+        a, b = x[..., :width].chunk(2, -1)
+        return torch.cat([x[..., :width] * cos + torch.cat([-b, a], -1) * sin, x[..., width:]], -1)
+
+    return turned(q), turned(k)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> Tensor:
+    z = logits if softcap is None else softcap * (logits / softcap).tanh()
+    loss = functional.cross_entropy(z.reshape(-1, z.shape[-1]), target.flatten(), weight, **options)
+    return loss.view(target.shape) if loss.dim() else loss
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any
+) -> Tensor:
+    return cross_entropy(functional.linear(x, weight, bias), target, **options)
+
+
 def _philox(seed: Tensor, counter: Tensor) -> Tensor:
     """Philox4x32-10: four 32-bit words for each counter, along a new last dimension."""
     low = 0xFFFFFFFF
@@ -179,6 +210,10 @@ def dequantize(q: QuantizedTensor) -> Tensor:
     group = torch.arange(width, device=codes.device).div(q.group_size, rounding_mode="floor")
     x = codes.float() * q.scale[..., group]
     return (x if q.offset is None else x + q.offset[..., group]).to(q.dtype)
+
+
+def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(x, dequantize(q.float()).to(x.dtype), bias)
 
 
 def swiglu_quantize(gate: Tensor, up: Tensor, *options: Any) -> QuantizedTensor:

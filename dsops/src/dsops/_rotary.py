@@ -35,7 +35,7 @@ def _check_shapes(names: Sequence[str], a: Args) -> None:
     else:
         shape = list(a.positions.shape)
         raise ValueError(f"positions has shape {shape}; expected [{seq}] or [{batch}, {seq}]")
-    if not fits or 2 * a.cos.shape[-1] > dim:
+    if not fits or a.cos.shape[-1] * (1 if getattr(a, "per_column", False) else 2) > dim:
         raise ValueError(
             f"cos has shape {list(a.cos.shape)}; expected {expected}, "
             f"where N is half the rotated columns: at most {dim // 2}"
@@ -72,24 +72,26 @@ def _table_gradients(x: Tensor, dy: Tensor, a: Args) -> list[Tensor]:
     ]
 
 
-def _define(name: str, inputs: Sequence[Input], outputs: Sequence[Output]) -> Callable[..., Any]:
+def _define(name: str, inputs: Sequence[Input], outputs: Sequence[Output], *more: Option) -> Callable[..., Any]:
     count = len(inputs)
 
     def save(_: Any, *args: Any) -> Any:
-        cos, sin, interleaved, sign, positions, heads_first = args[count:]
+        cos, sin, interleaved, sign, positions, *layout = args[count:]
         # Under nested transforms, an outer one may want a gradient that the tables do not show.
         is_needed = cos.requires_grad or sin.requires_grad or in_transform()
-        return (cos, sin, positions, *args[:count] * is_needed), (interleaved, sign, heads_first)
+        return (cos, sin, positions, *args[:count] * is_needed), (interleaved, sign, *layout)
 
     def backward(
         saved: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], *dys: Tensor
     ) -> Any:
-        (cos, sin, positions, *xs), (interleaved, sign, heads_first) = saved, others
-        dxs = call(*dys, cos, sin, interleaved, -sign, positions, heads_first)
+        (cos, sin, positions, *xs), (interleaved, sign, *layout) = saved, others
+        dxs = call(*dys, cos, sin, interleaved, -sign, positions, *layout)
         dxs = dxs if count > 1 else (dxs,)
         if not (needed[count] or needed[count + 1]):
             return dxs
-        a = op.named((*xs, cos, sin, interleaved, sign, positions, heads_first))
+        a = op.named((*xs, cos, sin, interleaved, sign, positions, *layout))
+        if getattr(a, "per_column", False):
+            raise NotImplementedError("dsops has no gradient for a transformers model's cos and sin")
         parts = [_table_gradients(x, dy, a) for x, dy in zip(xs, dys, strict=True)]
         dcos, dsin = (sum(column[1:], column[0]) for column in zip(*parts, strict=True))
         return *dxs, dcos.to(cos.dtype), dsin.to(sin.dtype)
@@ -109,6 +111,7 @@ def _define(name: str, inputs: Sequence[Input], outputs: Sequence[Output]) -> Ca
             default="None",
         ),
         Option("heads_first", "bool", default="False"),
+        *more,
     )
     names = [declared.name for declared in inputs]
     op = Op(name, arguments, outputs, Gradient(save, backward), lambda a: _check_shapes(names, a))
@@ -121,6 +124,7 @@ _rotary_qk: Callable[..., tuple[Tensor, Tensor]] = _define(
     "rotary_qk",
     [leading("q"), Input("k", None, axes=lambda a: {0: 0, 1: 1, 2: 2})],
     [Output("q_out"), Output("k_out", lambda a: a.k.shape)],
+    Option("per_column", "bool", default="False"),
 )
 
 
@@ -152,4 +156,11 @@ def rotary_qk(
     heads_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rotary` of both, in one launch. They may differ in their number of heads."""
-    return _rotary_qk(q, k, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first))
+    return _rotary_qk(q, k, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first), False)
+
+
+def rotary_per_column(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool
+) -> tuple[Tensor, Tensor]:
+    """As in transformers, cos and sin have an entry for each rotated column."""
+    return _rotary_qk(q, k, cos, sin, False, 1.0, None, heads_first, True)

@@ -41,6 +41,11 @@ def of(args: tuple[Any, ...]) -> bool:
     return anywhere() or any(map(_is_special, args))
 
 
+def are_plain(args: tuple[Any, ...]) -> bool:
+    """torch.compile can trace this."""
+    return all(arg is None or type(arg) is torch.Tensor or type(arg) is torch.nn.Parameter for arg in args)
+
+
 def is_batched(arg: Any) -> bool:
     return isinstance(arg, torch.Tensor) and torch._C._functorch.is_batchedtensor(arg)
 

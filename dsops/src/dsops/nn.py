@@ -8,8 +8,9 @@ from torch import Tensor
 from dsops import _check
 from dsops._launch import DTYPES
 from dsops._norm import layer_norm, rms_norm
+from dsops._quantized_linear import QuantizedLinear
 
-__all__ = ["LayerNorm", "RMSNorm"]
+__all__ = ["LayerNorm", "QuantizedLinear", "RMSNorm"]
 
 
 def _normalize(

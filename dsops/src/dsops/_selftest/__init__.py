@@ -13,9 +13,8 @@ from dsops import _reference
 from dsops._launch import DTYPES
 from dsops._pointwise import ELEMENTWISE
 from dsops._quantized import FORMATS
-
-# Errors as a fraction of the value: a few roundings of each dtype.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+from dsops._selftest import models
+from dsops._selftest.compare import TOLERANCE, is_float, outputs_and_gradients, within
 
 Case = tuple[str, tuple[Any, ...]]  # a function of dsops, and its arguments
 
@@ -69,20 +68,6 @@ def cases(shape: tuple[int, int, int, int], dtype: torch.dtype, device: str) -> 
     }
 
 
-def is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def outputs_and_gradients(function: Callable[..., Any], args: tuple[Any, ...]) -> list[Tensor]:
-    args = tuple(a.detach().requires_grad_() if is_float(a) else a for a in args)
-    torch.manual_seed(0)
-    result = function(*args)
-    outputs = list(result) if isinstance(result, tuple) else [result]
-    # Drawn in bf16, so that they are the same numbers in every dtype.
-    weights = [torch.randn(y.shape, device=y.device).bfloat16().to(y.dtype) for y in outputs]
-    return outputs + list(torch.autograd.grad(outputs, list(filter(is_float, args)), weights))
-
-
 def _slacks(name: str, args: tuple[Any, ...], expected: list[Tensor]) -> Iterator[Any]:
     """For each result, the size of what may cancel in a value and still leave its error."""
     x, sizes = args[0], [exact.abs().max().item() if exact.numel() else 0.0 for exact in expected]
@@ -112,11 +97,7 @@ def check_op(name: str, args: tuple[Any, ...]) -> None:
     expected = outputs_and_gradients(getattr(_reference, name), tuple(exact_args))
     slacks = _slacks(name, args, expected)
     for index, (got, exact, slack) in enumerate(zip(actual, expected, slacks, strict=True)):
-        limit = TOLERANCE[args[0].dtype] * exact.abs().clamp(min=slack)
-        if got.shape != exact.shape:
-            raise AssertionError(f"result {index} has shape {list(got.shape)}")
-        if wrong := int((~((got.double() - exact).abs() <= limit)).sum()):
-            raise AssertionError(f"{wrong} of the {got.numel()} values of result {index} are wrong")
+        within(index, got, exact, TOLERANCE[args[0].dtype] * exact.abs().clamp(min=slack))
 
 
 def check_quantizer(x: Tensor, *options: Any) -> None:
@@ -173,11 +154,16 @@ def checks(device: str) -> Iterator[tuple[str, Callable[[], None]]]:
         logits = torch.randn(2, 50257, device=device).to(dtype)
         check = functools.partial(check_op, "softmax", (logits,))
         yield f"softmax, {dtype_name}, a vocabulary's width", check
+        target = torch.tensor([50256, 3], device=device)
+        check = functools.partial(models.check_cross_entropy, logits, target, reduction="sum")
+        yield f"cross_entropy, {dtype_name}, a vocabulary's width", check
     for (dtype, dtype_name), width in itertools.product(DTYPES.items(), (256, 77)):
         where = f"{dtype_name}, width {width}"
         torch.manual_seed(width)
         for label, case in cases((2, 3, 5, width), dtype, device).items():
             yield f"{label}, {where}", functools.partial(check_op, *case)
+        for label, check_of_models in models.checks(width, dtype, device):
+            yield f"{label}, {where}", check_of_models
         x = torch.randn(9, width, device=device).to(dtype)
         for format, symmetric, stochastic in itertools.product(FORMATS, *[(True, False)] * 2):
             if symmetric or format != "fp8":

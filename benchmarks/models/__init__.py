@@ -1,0 +1,1 @@
+"""Whole language models: a training step, and decoding."""

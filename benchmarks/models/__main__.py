@@ -1,0 +1,35 @@
+"""python -m benchmarks.models [SUITE...] [--ways WAY...]"""
+
+import argparse
+
+import torch
+
+from benchmarks.models import decode, train, ways
+
+# Training is last, because Liger is.
+SUITES = {
+    "cpu": decode.on_the_cpu,
+    "generate": decode.generate,
+    "graph": decode.in_a_graph,
+    "train": train.table,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: this machine's")
+    parser.add_argument("--ways", nargs="+", choices=list(ways.WAYS), default=list(ways.WAYS))
+    args = parser.parse_args()
+    present = list(SUITES) if torch.cuda.is_available() else ["cpu"]
+    if unknown := set(args.suites) - set(present):
+        parser.error(f"this machine can run {', '.join(present)}, not {', '.join(unknown)}")
+    for suite in (name for name in present if name in (args.suites or present[-3:])):
+        print()
+        for index, row in enumerate(SUITES[suite]([way for way in ways.WAYS if way in args.ways])):
+            print(f"| {' | '.join(row)} |", flush=True)
+            if index == 0:
+                print(f"|---|{'--:|' * (len(row) - 1)}")
+
+
+if __name__ == "__main__":
+    main()

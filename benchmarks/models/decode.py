@@ -1,0 +1,93 @@
+"""Decoding one sequence. Contenders take turns, so that a drifting machine affects them alike."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+
+import dsops
+from benchmarks.models import shapes, ways
+
+PROMPT = 32
+
+
+def _rates(runs: Mapping[str, Callable[[], Any]], tokens: int, rounds: int = 5) -> dict[str, float]:
+    """Tokens a second. A run returns when its work is done."""
+
+    def seconds(run: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    times = [{name: seconds(run) for name, run in runs.items()} for _ in range(rounds + 1)]
+    return {name: tokens / statistics.median(each[name] for each in times[1:]) for name in runs}
+
+
+def _generating(model: Any, count: int, prompt: int = PROMPT) -> Callable[[], Any]:
+    start = shapes.tokens(1, prompt, model.device)
+    options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    return lambda: model.eval().generate(start, **options).tolist()
+
+
+def _table(title: str, models: Mapping[str, Any], rates: Mapping[str, float]) -> Iterator[list[Any]]:
+    yield [title, "Tokens a second", "Against the first", "GiB of weights"]
+    for name, rate in rates.items():
+        first = next(iter(rates.values()))
+        yield [name, f"{rate:.1f}", f"{rate / first:.2f}", f"{shapes.gibibytes(models[name]):.2f}"]
+
+
+def generate(chosen: list[str]) -> Iterator[list[Any]]:
+    """The 1.2B model through `generate`, with no graphs."""
+    models = {way: shapes.llama("1.2B", "cuda") for way in chosen if way in ("eager", "dsops")}
+    for way, model in models.items():
+        ways.WAYS[way](model)
+    runs = {way: _generating(model, 64) for way, model in models.items()}
+    return _table("generate", models, _rates(runs, 64))
+
+
+@torch.no_grad()
+def replaying(model: Any, count: int) -> Callable[[], Any]:
+    cache = transformers.StaticCache(model.eval().config, max_cache_len=256)
+    prompt = shapes.tokens(1, PROMPT, "cuda")
+    token, graph = prompt[:, :1].clone(), torch.cuda.CUDAGraph()
+
+    def step(given: torch.Tensor = token) -> None:
+        token.copy_(model(given, past_key_values=cache).logits[:, -1:].argmax(-1))
+
+    step(prompt)
+    step()
+    with torch.cuda.graph(graph):
+        step()
+
+    def run() -> Any:
+        cache.reset()
+        for _ in range(count):
+            graph.replay()
+        return token.item()
+
+    return run
+
+
+def in_a_graph(_: list[str]) -> Iterator[list[Any]]:
+    """The 8B model, with a static cache of 256 tokens."""
+    plain = shapes.llama("8B", "cuda")
+    dsops.patch(plain)
+    models = {"bf16, patched": plain}
+    for name, skip in (("int4, patched", None), ("int4 output layer too", ())):
+        models[name] = copy.deepcopy(plain)
+        ways.int4(models[name], skip=skip)
+    runs = {name: replaying(model, 64) for name, model in models.items()}
+    return _table("CUDA graph", models, _rates(runs, 64))
+
+
+def on_the_cpu(_: list[str]) -> Iterator[list[Any]]:
+    """The 1.2B model through `generate`. Its tied output layer is a fifth of the weights."""
+    half = shapes.llama("1.2B", "cpu")
+    models = {"bf16": half, "fp32": copy.deepcopy(half).float(), "int4, patched": copy.deepcopy(half)}
+    ways.int4(models["int4, patched"])
+    runs = {name: _generating(model, 16, prompt=1) for name, model in models.items()}
+    return _table(f"{torch.get_num_threads()} threads", models, _rates(runs, 16, rounds=3))

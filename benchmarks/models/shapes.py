@@ -1,0 +1,36 @@
+"""Llamas with random weights. Their speed does not depend on what they have learnt."""
+
+from typing import Any
+
+import torch
+import transformers
+
+# Layers, width, MLP width, heads, and whether the output layer is the embedding.
+SHAPES = {"1.2B": (16, 2048, 8192, 32, True), "8B": (32, 4096, 14336, 32, False)}
+VOCABULARY = 128256
+
+
+def llama(size: str, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
+    layers, width, wide, heads, is_tied = SHAPES[size]
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=wide,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+        tie_word_embeddings=is_tied,
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def tokens(batch: int, length: int, device: str) -> torch.Tensor:
+    return torch.randint(VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def gibibytes(model: Any) -> float:
+    return sum(t.nbytes for t in (*model.parameters(), *model.buffers())) / 2**30

@@ -1,0 +1,35 @@
+"""Ways to speed up a model in place."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import dsops
+
+
+def compiled(model: Any) -> None:
+    """By layer and loss."""
+    for layer in model.model.layers:
+        layer.compile()
+    model.loss_function = torch.compile(model.loss_function)
+
+
+def liger(model: Any) -> None:
+    """This changes transformers for the whole process, so it comes last."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)
+
+
+def int4(model: Any, **options: Any) -> None:
+    dsops.patch(dsops.quantize_model(model, progress=False, **options))
+
+
+WAYS: dict[str, Callable[[Any], Any]] = {
+    "eager": lambda model: None,
+    "dsops": dsops.patch,
+    "compile": compiled,
+    **({"Liger": liger} if importlib.util.find_spec("liger_kernel") else {}),
+}

@@ -1,0 +1,96 @@
+#include "cpu/parallel.h"
+#include "linear/exports.h"
+
+namespace dsops {
+using namespace cpu;
+
+constexpr i64 kLine = 16;  // floats
+
+template <Format Q>
+static inline float code(u32 word, int j) {
+  if (Q == kFp8) return from_fp8(word >> 8 * j);
+  constexpr int kBits = 32 / kPerWord<Q>;
+  return float(int(word << (32 - kBits * (j + 1))) >> (32 - kBits));
+}
+
+// Gives each word its group's entry. It may write a line further.
+static inline void spread(const float* of_group, i64 groups, i64 words_per_group, float* of_word) {
+  for (i64 group = 0; group < groups; ++group) {
+    const float entry = of_group[group];
+    for (i64 done = 0; done < words_per_group; done += kLine) {
+      float* const line = of_word + group * words_per_group + done;
+#pragma omp simd
+      for (i64 i = 0; i < kLine; ++i) line[i] = entry;
+    }
+  }
+}
+
+// Each lane of a vector takes a word of codes. So x is dealt into planes, plane j holding what meets
+// code j of each word, and no code ever changes lanes.
+template <Format Q, class T, class Isa>
+static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y) {
+  constexpr int kPer = kPerWord<Q>;
+  const Layout& layout = op.layout;
+  const i64 width = layout.width, words = width / kPer, groups = layout.groups_per_row;
+  const i64 pitch = ceil_div(words, kLine) * kLine + kLine;  // which keeps planes in other cache sets
+  const float* const x = widen(isa, op.x[row], task.buffer(0), width);
+  float *const planes = task.buffer(1), *const scale = task.buffer(2), *const sums = task.buffer(3);
+  for (i64 w = 0; w < words; ++w) {
+    for (int j = 0; j < kPer; ++j) planes[j * pitch + w] = x[w * kPer + j];
+  }
+  for (i64 group = 0; op.offset && group < groups; ++group) {
+    const float* const start = x + group * layout.group_size;
+    sums[group] = sum(layout.group(group).size, [=](i64 i) { return start[i]; });
+  }
+  // Columns past the last whole word go one by one, as do all if a word can span two groups.
+  const i64 whole_words = groups == 1 || layout.group_size % kPer == 0 ? words : 0;
+  for (i64 feature = task.begin; feature < task.end; ++feature) {
+    const u8* const data = op.data + feature * layout.bytes(width);
+    const float* const scales = op.scale + feature * groups;
+    if (whole_words) spread(scales, groups, ceil_div(layout.group_size, kPer), scale);
+    float total = sum(whole_words, [=](i64 w) {
+      u32 word;
+      std::memcpy(&word, data + 4 * w, 4);
+      float even = 0.f, odd = 0.f;
+#pragma GCC unroll 4
+      for (int j = 0; j < kPer; j += 2) {
+        even += code<Q>(word, j) * planes[j * pitch + w];
+        odd += code<Q>(word, j + 1) * planes[(j + 1) * pitch + w];
+      }
+      return (even + odd) * scale[w];
+    });
+    double rest = 0;
+    for (i64 column = whole_words * kPer; column < width; ++column) {
+      const float value = Q == kInt4 ? code<Q>(data[column / 2], column % 2) : code<Q>(data[column], 0);
+      rest += value * scales[column / layout.group_size] * x[column];
+    }
+    if (op.offset) total += sum(groups, [&](i64 g) { return op.offset[feature * groups + g] * sums[g]; });
+    y[feature - task.begin] = total + float(rest);
+  }
+}
+
+template <class T>
+void run(const Linear<T>& op, const Call& call) {
+  const Layout& layout = op.layout;
+  const i64 room = std::max(layout.width + 16 * kLine, layout.rows);
+  parallel(call, {layout.rows, layout.width * op.rows, 5, room}, [&](auto isa, Task task) {
+    const i64 n = task.end - task.begin;
+    float* const y = task.buffer(4);
+    for (i64 row = 0; row < op.rows; ++row) {
+      if (layout.floating) {
+        multiply<kFp8>(isa, op, row, task, y);
+      } else if (layout.bits == 8) {
+        multiply<kInt8>(isa, op, row, task, y);
+      } else {
+        multiply<kInt4>(isa, op, row, task, y);
+      }
+      if (op.bias.data) {
+        const float* bias = widen_table<T>(isa, op.bias, task.begin, task.buffer(0), n);
+        write(isa, y, y, n, [=](i64 i) { return y[i] + bias[i]; });
+      }
+      narrow(isa, y, op.y + row * layout.rows + task.begin, n);
+    }
+  });
+}
+
+}  // namespace dsops

@@ -1,0 +1,45 @@
+// The product in fp32, for any GPU, dtype and shape. A warp takes one feature of a few rows.
+#pragma once
+
+#include "gpu/row.cuh"
+#include "linear/op.h"
+#include "quantize/dequantize.cuh"
+
+namespace dsops::gpu {
+
+constexpr int kPlainRows = 4, kPlainWarps = 4;
+
+template <class T, Fit F>
+__global__ void __launch_bounds__(kPlainWarps* vendor::kWarp) plain_linear_kernel(const Linear<T> op) {
+  vendor::wait_for_earlier_kernels();
+  const i64 width = op.layout.width, features = op.layout.rows;
+  const u32 row_blocks = u32(ceil_div(op.rows, kPlainRows));
+  const i64 feature = i64(blockIdx.x / row_blocks) * kPlainWarps + threadIdx.y;
+  const i64 first_row = i64(blockIdx.x % row_blocks) * kPlainRows;
+  const i64 rows = op.rows - first_row, end = feature < features ? width : 0;
+  const T* x[kPlainRows];
+#pragma unroll
+  for (int row = 0; row < kPlainRows; ++row) x[row] = op.x[first_row + row];
+
+  float sums[kPlainRows] = {};
+#pragma unroll 1
+  for (i64 column = threadIdx.x * kChunk; column < end; column += vendor::kWarp * kChunk) {
+    const Span<F> span = leading<F>(width - column);
+    const Floats w = dequantized(op, feature * width + column, span);
+#pragma unroll
+    for (int row = 0; row < kPlainRows; ++row) {
+      if (row >= rows) break;
+      const Floats v = unpack(load(x[row] + column, span));
+      span.each([&](int j) { sums[row] += w[j] * v[j]; });
+    }
+  }
+  reduce_lanes(sums, vendor::kWarp, Sum{});
+  if (threadIdx.x > 0 || feature >= features) return;
+  const float bias = load_or<T>(op.bias, feature, Span<kOne>{}, 0.f)[0];
+#pragma unroll
+  for (int row = 0; row < kPlainRows; ++row) {
+    if (row < rows) store_one(op.y + (first_row + row) * features + feature, sums[row] + bias);
+  }
+}
+
+}  // namespace dsops::gpu

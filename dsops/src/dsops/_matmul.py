@@ -1,0 +1,30 @@
+"""torch's matrix products, for ops that are made of them. Autocast leaves these forms alone."""
+
+import torch
+from torch import Tensor
+
+_HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads() and not torch.version.hip
+
+
+def dtype_for(x: Tensor) -> torch.dtype:
+    """Few CPUs multiply fp16, and older torch does not try."""
+    return torch.float32 if x.is_cpu and x.dtype == torch.float16 else x.dtype
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
+def accumulate(a: Tensor, b: Tensor, total: Tensor, is_first: bool) -> None:
+    """total += a @ b, where total is fp32. The first product replaces what it holds."""
+    beta = 0 if is_first else 1
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, beta=beta)
+    elif _HAS_OUT_DTYPE and a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        product = torch.mm(a, b, out=a.new_empty(total.shape))
+        total.copy_(product) if is_first else total.add_(product)

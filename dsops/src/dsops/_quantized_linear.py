@@ -1,0 +1,141 @@
+"""The module that holds a quantized weight."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from dsops import _state
+from dsops._linear import linear
+from dsops._quantize import quantize
+from dsops._quantized import QuantizedTensor
+
+
+_FROZEN = "a QuantizedLinear's weight cannot be changed. Merge or edit weights before quantizing."
+
+
+class _Codes(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def copy_(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_FROZEN)
+
+
+class _Weight(QuantizedTensor):
+    """Code that updates `weight.data`, as PEFT's merge does, would otherwise seem to succeed."""
+
+    requires_grad = False
+
+    @property
+    def data(self) -> Tensor:
+        return vars(self)["data"].as_subclass(_Codes)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, codes: Tensor) -> None:
+        if vars(self).setdefault("data", codes) is not codes:
+            raise TypeError(_FROZEN)
+
+    def _parts(self) -> dict[str, Tensor]:
+        return {**super()._parts(), "data": vars(self)["data"]}
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return QuantizedTensor, tuple(vars(self).values())
+
+
+class QuantizedLinear(torch.nn.Linear):
+    """torch.nn.Linear with a weight that is quantized, and never trained. The bias can be.
+
+    Its state_dict is of plain tensors, as from `flatten_state_dict`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: str = "int4",
+        group_size: int = 128,
+        symmetric: bool = True,
+    ) -> None:
+        plain = torch.nn.Linear(in_features, out_features, bias, device, dtype)
+        self._hold(quantize(plain.weight.detach(), format, group_size, symmetric), plain.bias)
+
+    @classmethod
+    def from_weight(cls, q: QuantizedTensor, bias: Tensor | None = None) -> "QuantizedLinear":
+        """A layer that holds q, of shape [out_features, in_features], and this bias."""
+        linear(q.data.new_empty(0, q.shape[-1], dtype=q.dtype) if isinstance(q, QuantizedTensor) else q, q, bias)
+        layer = cls.__new__(cls)
+        layer._hold(q, bias)
+        return layer
+
+    def _hold(self, q: QuantizedTensor, bias: Tensor | None) -> None:
+        torch.nn.Module.__init__(self)
+        self.out_features, self.in_features = q.shape
+        self.format, self.group_size = q.format, q.group_size
+        is_parameter = bias is None or isinstance(bias, torch.nn.Parameter)
+        self.register_parameter("bias", bias if is_parameter else torch.nn.Parameter(bias))  # type: ignore[arg-type]
+        self._keep(q)
+
+    def _keep(self, q: QuantizedTensor) -> None:
+        parts = {"codes": q.data, "scale": q.scale, "offset": q.offset}
+        for name, part in {**parts, "like": q.data.new_empty(0, dtype=q.dtype)}.items():
+            self.register_buffer(name, part if part is None else part.contiguous(), persistent=False)
+
+    def _weight(self, kind: type[QuantizedTensor]) -> QuantizedTensor:
+        held: Any = self._buffers
+        shape = torch.Size((self.out_features, self.in_features))
+        layout = (self.format, self.group_size, shape, held["like"].dtype)
+        return kind(held["codes"], held["scale"], held["offset"], *layout)
+
+    @property
+    def weight(self) -> QuantizedTensor:  # type: ignore[override]
+        return self._weight(_Weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self._weight(QuantizedTensor), self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format}, group_size={self.group_size}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """A cast of the model must leave the scales in fp32, so they pass as integers."""
+
+        def view_scales(dtype: torch.dtype) -> None:
+            for name in ("scale", "offset"):
+                if (part := self._buffers[name]) is not None:
+                    self._buffers[name] = part.view(dtype)
+
+        view_scales(torch.int32)
+        try:
+            return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            view_scales(torch.float32)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update(_state.flatten_state_dict({prefix + "weight": self.weight}))
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(  # type: ignore[no-untyped-def]
+        self, state, prefix, metadata, strict, missing, unexpected, errors
+    ) -> None:
+        name = prefix + "weight"
+        own = {key: state.pop(key) for key in list(state) if key == name or key.startswith(name + ".")}
+        try:
+            if (q := _state.unflatten_state_dict(own).get(name)) is None:
+                missing += _state.flatten_state_dict({name: self.weight})
+            elif not isinstance(q, QuantizedTensor):
+                raise TypeError("it is not quantized. Load it before quantize_model.")
+            elif metadata.get("assign_to_params_buffers"):
+                self.weight._check_like(q)
+                self._keep(q)
+            elif self.weight.is_meta:
+                raise ValueError("the layer is on the meta device. Load with assign=True.")
+            else:
+                self.weight.copy_(q)
+        except (TypeError, ValueError) as error:
+            errors.append(f"{name}: {error}")
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)

@@ -1,0 +1,75 @@
+"""Tiny models of transformers' families, with weights that no mistake can hide behind."""
+
+import copy
+
+import torch
+import transformers
+
+import dsops
+
+COMMON = {
+    "vocab_size": 211,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma": {},
+    "gemma2": {"final_logit_softcapping": 2.0, "sliding_window": 5},
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"partial_rotary_factor": 0.5},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+}
+
+
+def model_of(family, device="cpu", dtype=torch.float32, **changed):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for p in model.parameters():
+            p.add_(torch.randn_like(p) * (0.3 if p.dim() == 1 else 0.1))
+            p.copy_(p.to(dtype))
+    return model.to(device, dtype)
+
+
+def batch_of(device="cpu", length=24):
+    """Left-padded."""
+    tokens = torch.randint(2, 211, (3, length), generator=torch.Generator().manual_seed(1))
+    mask = torch.arange(length) >= torch.tensor([[0], [3], [7]])
+    labels = tokens.masked_fill(~mask.roll(1, 1) | ~mask, -100)
+    batch = {"input_ids": tokens * mask, "attention_mask": mask.long(), "labels": labels}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def results(model, batch, **options):
+    """The loss, the real tokens' logits, and all gradients as one vector."""
+    model.zero_grad()
+    output = model(**batch, **options)
+    output.loss.backward()
+    gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    return output.loss.detach(), output.logits[batch["attention_mask"].bool()].detach(), gradients
+
+
+def pair(family, *args, **kwargs):
+    """A patched model, and its unpatched twin."""
+    model = model_of(family, *args, **kwargs)
+    twin = copy.deepcopy(model)
+    dsops.patch(model)
+    return model, twin
+
+
+def assert_same(ours, theirs, tolerance=2e-4):
+    for got, expected in zip(ours, theirs, strict=True):
+        assert got.dtype == expected.dtype
+        assert (got - expected).float().norm() <= tolerance * expected.float().norm()

@@ -1,0 +1,118 @@
+"""linear, on quantized weights."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dsops
+from dsops import _linear
+from dsops._selftest.models import check_linear
+
+SCHEMES = [("int4", True), ("int4", False), ("int8", True), ("int8", False), ("fp8", True)]
+
+
+@pytest.fixture(params=["as chosen", "always the kernel"])
+def path(request, monkeypatch):
+    if request.param == "always the kernel":
+        monkeypatch.setattr(_linear, "_most_rows", lambda a: 10**6)
+
+
+def layer(features, width, scheme, group, dtype, device):
+    # Groups differ in size, so that a scale from the wrong one shows.
+    sizes = 1 + 3 * torch.rand(features, -(-width // group)).repeat_interleave(min(group, width), 1)
+    weight = ((torch.randn(features, width) + 0.3) * sizes[:, :width] / 50).to(device, dtype)
+    q = dsops.quantize(weight, scheme[0], group, scheme[1])
+    return q, torch.randn(features, device=device).to(dtype)
+
+
+@given(
+    rows=st.sampled_from([1, 2, 4, 5, 8, 9, 16, 17, 33, 70]),
+    features=st.integers(8, 150),
+    width=st.one_of(st.integers(9, 300), st.integers(1, 40).map(lambda n: 32 * n)),
+    scheme=st.sampled_from(SCHEMES),
+    group=st.sampled_from([6, 16, 32, 96, 128, 2**20]),
+)
+def test_any_shape(rows, features, width, scheme, group, path, dtype, device):
+    torch.manual_seed(0)
+    x = torch.randn(rows, width, device=device).to(dtype)
+    check_linear(x, *layer(features, width, scheme, group, dtype, device))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "features", "width"), [(1, 40, 4352), (3, 6150, 288), (16, 12300, 64), (40, 6200, 160)]
+)
+def test_each_way_to_share_out_a_block(rows, features, width, scheme, path, device):
+    x = torch.randn(rows, width, device=device).bfloat16()
+    check_linear(x, *layer(features, width, scheme, 32, torch.bfloat16, device))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_an_identity_gives_the_weights(scheme, path, dtype, device):
+    q, _ = layer(33, 64, scheme, 32, dtype, device)
+    y, weight = dsops.linear(torch.eye(64, device=device).to(dtype), q), dsops.dequantize(q)
+    limit = 2 * torch.finfo(dtype).eps * weight.abs().amax(1, keepdim=True)
+    assert ((y.T - weight).abs() <= limit).all()
+
+
+def test_views_and_other_dtypes(path, device):
+    q, bias = layer(50, 128, SCHEMES[0], 64, torch.float32, device)
+    whole = torch.randn(3, 2, 400, device=device).bfloat16()
+    for x in (whole[..., 128:256], whole[..., 3:131].transpose(0, 1), whole[0, 0, :256:2]):
+        check_linear(x, q[5:45], bias[5:45])
+        check_linear(x, q[::2])
+
+
+def test_many_rows_and_features_go_in_parts(device):
+    x, (q, bias) = torch.randn(6, 1024), layer(2100, 1024, SCHEMES[1], 128, torch.float32, device)
+    check_linear(x.to(device), q, bias)
+
+
+def test_a_nan_stays_in_its_row_or_feature(path, dtype, device):
+    x, weight = torch.randn(2, 3, 96, device=device).to(dtype)
+    x[1, 95] = weight[2, 0] = float("nan")
+    y = dsops.linear(x, dsops.quantize(weight, "int4", 32))
+    assert y.isnan().tolist() == [[False, False, True], [True] * 3, [False, False, True]]
+
+
+@pytest.mark.parametrize(("rows", "features", "width"), [(0, 3, 8), (2, 0, 8), (2, 3, 0)])
+def test_empty_tensors(rows, features, width, device):
+    x, weight = (torch.ones(n, width, device=device) for n in (rows, features))
+    bias = torch.ones(features, device=device)
+    expected = torch.nn.functional.linear(x, weight, bias)
+    assert torch.equal(dsops.linear(x, dsops.quantize(weight), bias), expected)
+
+
+def test_autocast(device):
+    x, (q, bias) = torch.randn(2, 64), layer(9, 64, SCHEMES[0], 32, torch.float32, device)
+    with torch.autocast(device, torch.bfloat16):
+        y = dsops.linear(x.to(device), q, bias)
+    assert torch.equal(y, dsops.linear(x.to(device).bfloat16(), q, bias))
+
+
+def test_the_backward_pass_keeps_no_wide_weight():
+    saved, q = [], dsops.quantize(torch.randn(64, 64), "int4")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        dsops.linear(torch.randn(300, 64, requires_grad=True), q)
+    assert {t.data_ptr() for t in saved} == {q.data.data_ptr(), q.scale.data_ptr()}
+
+
+X, Q = torch.ones(3, 7), dsops.quantize(torch.ones(5, 7), "int4")
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("q", lambda: dsops.linear(X, torch.ones(5, 7))),
+        ("q", lambda: dsops.linear(X, Q[0])),
+        ("x", lambda: dsops.linear(torch.ones(3, 8), Q)),  # which takes as many bytes
+        ("x", lambda: dsops.linear(X.double(), Q)),
+        ("x", lambda: dsops.linear(None, Q)),
+        ("bias", lambda: dsops.linear(X, Q, torch.ones(7))),
+        ("q.data", lambda: dsops.linear(X, Q.to("meta"))),
+    ],
+)
+def test_bad_input_is_named(name, call):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+        call()
