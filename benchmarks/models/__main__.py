@@ -6,7 +6,6 @@ import torch
 
 from benchmarks.models import decode, train, ways
 
-# Training is last, because Liger is.
 SUITES = {
     "cpu": decode.on_the_cpu,
     "generate": decode.generate,

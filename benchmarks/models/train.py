@@ -1,5 +1,6 @@
 """A step of the 1.2B model on 8 x 2048 tokens: forward, backward and torch's fused AdamW."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import torch
 from benchmarks.models import shapes
 from benchmarks.models.ways import WAYS
 
-WARM_UP, STEPS = 3, 10
+ROUNDS, STEPS = 4, 5
 
 
 def stepper(way: str) -> Callable[[], float]:
@@ -28,18 +29,31 @@ def stepper(way: str) -> Callable[[], float]:
     return step
 
 
-def measured(step: Callable[[], float]) -> list[str]:
-    times, losses = [], [step() for _ in range(WARM_UP)]
-    torch.cuda.reset_peak_memory_stats()
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        losses.append(step())
-        times.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() / 2**30
-    return [f"{1000 * statistics.median(times):.1f}", f"{peak:.1f}", f"{losses[0]:.3f}, {losses[-1]:.3f}"]
-
-
 def table(ways: list[str]) -> Iterator[list[Any]]:
-    yield ["Training", "ms a step", "Peak GiB", "First and last loss"]
+    """Eager goes alone, as it needs most of an 80 GB GPU."""
+    yield ["Training", "ms a step", "Peak GiB", "Loss at steps 1 and 10"]
+    yield from _in_turns([way for way in ways if way == "eager"])
+    yield from _in_turns([way for way in ways if way != "eager"])
+
+
+def _in_turns(ways: list[str]) -> Iterator[list[Any]]:
+    """A GPU at its power limit slows as it warms, which must affect all alike."""
+    gc.collect()
+    steps, losses, peaks = {}, {}, {}
     for way in ways:
-        yield [way, *measured(stepper(way))]
+        others = torch.cuda.memory_allocated()
+        steps[way] = stepper(way)
+        losses[way] = [steps[way]()]
+        torch.cuda.reset_peak_memory_stats()
+        losses[way].append(steps[way]())
+        peaks[way] = (torch.cuda.max_memory_allocated() - others) / 2**30
+        torch.cuda.empty_cache()
+    times: dict[str, list[float]] = {way: [] for way in ways}
+    for way in ways * ROUNDS:
+        for _ in range(STEPS):
+            start = time.perf_counter()
+            losses[way].append(steps[way]())
+            times[way].append(time.perf_counter() - start)
+    for way in ways:
+        median, (first, tenth) = statistics.median(times[way]), losses[way][0:10:9]
+        yield [way, f"{1000 * median:.1f}", f"{peaks[way]:.1f}", f"{first:.3f}, {tenth:.3f}"]

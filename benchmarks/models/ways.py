@@ -1,6 +1,7 @@
 """Ways to speed up a model in place."""
 
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,16 @@ def compiled(model: Any) -> None:
 
 
 def liger(model: Any) -> None:
-    """This changes transformers for the whole process, so it comes last."""
+    """Liger changes transformers for the whole process. This confines that to the model's calls."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
+    names = vars(sys.modules[type(model).__module__])
+    before = dict(names)
     apply_liger_kernel_to_llama(model=model)
+    after = dict(names)
+    names.update(before)
+    model.register_forward_pre_hook(lambda *_: names.update(after))
+    model.register_forward_hook(lambda *_: names.update(before))
 
 
 def int4(model: Any, **options: Any) -> None:

@@ -119,7 +119,12 @@ template <class T, int N, Fit F>
 DSOPS_DEVICE void store(T* p, Span<F> span, const Raw<T, N>& raw) {
   constexpr int kWords = N * sizeof(T) / 4;
   if (F == kWhole || (span.has(N - 1) && u64(p) % alignof(Raw<T, N>) == 0)) {
-    *reinterpret_cast<Raw<T, N>*>(p) = raw;
+    if constexpr (kWords < 4) {
+      *reinterpret_cast<Raw<T, N>*>(p) = raw;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) vendor::store_four(reinterpret_cast<u32*>(p) + i, raw.word + i);
+    }
   } else if (span.has(N - 1)) {  // the bytes before an aligned word, whole words, and the rest
     const int head = sizeof(T) == 4 ? 0 : int(-u64(p) & (4 - sizeof(T)));
     u8 *const start = reinterpret_cast<u8*>(p), *const end = start + 4 * kWords;

@@ -24,6 +24,13 @@ DSOPS_REGISTER(cluster_count, "nclusterid.x")
 
 DSOPS_DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
+// Starts to fetch into L2 the aligned pieces of 16 bytes that lie between two addresses.
+DSOPS_DEVICE void prefetch_range(const void* start, const void* end) {
+  const i64 first = (i64(start) + 15) & -16, bytes = (i64(end) & -16) - first;
+  if (bytes <= 0) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(u32(bytes)));
+}
+
 DSOPS_DEVICE void open_mail(u64 (&arrivals)[2]) {
   if (threadIdx.x < 2) {
     asm volatile(
@@ -69,6 +76,7 @@ DSOPS_DEVICE u32 cluster_size() { return 1; }
 DSOPS_DEVICE u32 cluster_rank() { return 0; }
 DSOPS_DEVICE u32 cluster_index() { return blockIdx.x; }
 DSOPS_DEVICE u32 cluster_count() { return gridDim.x; }
+DSOPS_DEVICE void prefetch_range(const void*, const void*) {}
 DSOPS_DEVICE void open_mail(u64 (&)[2]) {}
 DSOPS_DEVICE void exchange_mail(Letter, Letter*, u64 (&)[2], int) {}
 

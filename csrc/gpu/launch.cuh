@@ -9,6 +9,7 @@
 #define DSOPS_RUNTIME(name) cuda##name
 #endif
 
+#include <algorithm>
 #include <atomic>
 #include <stdexcept>
 #include <string>
@@ -21,6 +22,7 @@ struct Geometry {
   i64 blocks;
   dim3 block;
   int team = 1;  // the blocks in a cluster
+  int shared_bytes = 0;
 };
 
 inline int tune(const char* name, int absent) {
@@ -42,6 +44,15 @@ inline void use_device(const Call& call) {
   int device;
   check(DSOPS_RUNTIME(GetDevice)(&device));
   if (device != call.device) check(DSOPS_RUNTIME(SetDevice)(call.device));
+}
+
+// For one block.
+inline int most_shared_bytes(const Call& call) {
+  int bytes = 0;
+#if !defined(__HIP__)
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, call.device));
+#endif
+  return bytes;
 }
 
 constexpr int kMostDevices = 64;  // any others get the plainest kernels
@@ -95,7 +106,6 @@ int teams_at_once(void (*kernel)(Op), i64 size, int threads, const Call& call) {
     const cudaLaunchConfig_t config{dim3(size), dim3(threads), 0, nullptr, &cluster, 1};
     int count = 0;
     if (cudaOccupancyMaxActiveClusters(&count, kernel, &config)) (void)cudaGetLastError();
-    if (tune("T_SAY", 0)) printf("teams of %d: %d\n", int(size), count);
     known = count + 1;
   }
   return known - 1;
@@ -116,17 +126,23 @@ void launch(void (*kernel)(Op), Geometry geometry, Op op, const Call& call) {
   void* arguments[] = {&op};
   const auto function = reinterpret_cast<const void*>(kernel);
   const auto stream = reinterpret_cast<DSOPS_RUNTIME(Stream_t)>(call.stream);
+  const size_t shared = geometry.shared_bytes;
+#if !defined(__HIP__)
+  if (shared > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes(call)));
+  }
+#endif
 #if CUDART_VERSION >= 12030
   if (has_launch_attributes(kernel, call)) {
     cudaLaunchAttribute ways[2] = {{}, cluster_of(geometry.team)};
     ways[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     ways[0].val.programmaticStreamSerializationAllowed = 1;
     const unsigned count = geometry.team > 1 ? 2 : 1;
-    const cudaLaunchConfig_t config{dim3(geometry.blocks), geometry.block, 0, stream, ways, count};
+    const cudaLaunchConfig_t config{dim3(geometry.blocks), geometry.block, shared, stream, ways, count};
     return check(cudaLaunchKernelExC(&config, function, arguments));
   }
 #endif
-  check(DSOPS_RUNTIME(LaunchKernel)(function, dim3(geometry.blocks), geometry.block, arguments, 0,
+  check(DSOPS_RUNTIME(LaunchKernel)(function, dim3(geometry.blocks), geometry.block, arguments, shared,
                                     stream));
 }
 
@@ -174,15 +190,26 @@ inline Geometry team_geometry(i64 rows, i64 width, int held, int team) {
   return {rows * team, row_geometry(1, ceil_div(width, team), held).block, team};
 }
 
+// The size of team whose blocks put the most of a row in a multiprocessor's registers, or 0 if none
+// can hold it. Of equals the largest is best, as its blocks there are more, each in another phase.
+inline int best_team(i64 width, int held) {
+  int best = 0;
+  for (i64 team = 2, most = 0; team <= kMostInTeam; ++team) {
+    if (!fits(width, held, team * kMaxThreads)) continue;
+    const i64 blocks = kMaxThreads / team_geometry(1, width, held, team).block.x;
+    if (blocks * width / team >= most) best = int(team), most = blocks * width / team;
+  }
+  return best;
+}
+
 // Launches the first of an op's kernels for WholeRow, LooseRow and WideRow that suits its rows.
 template <class T, template <class> class Op>
 void launch_rows(void (*whole)(Op<T>), void (*loose)(Op<T>), void (*wide)(Op<T>), bool aligned,
                  const Op<T>& op, const Call& call) {
   const Geometry rows = row_geometry(op.rows, op.width, kHeld<T>, aligned ? 1 : kLooseLanes);
   if (fits(op.width, kHeld<T>)) return launch(aligned ? whole : loose, rows, op, call);
-  // The smaller the blocks, the more rows a multiprocessor has a part of, each in another phase.
-  const int team = tune("T_TEAM", kMostInTeam);
-  if (fits(op.width, kHeld<T>, team * kMaxThreads) && teams_at_once(loose, team, kMaxThreads, call)) {
+  const int team = best_team(op.width, kHeld<T>);
+  if (team && teams_at_once(loose, team, kMaxThreads, call)) {
     return launch(loose, team_geometry(op.rows, op.width, kHeld<T>, team), op, call);
   }
   launch(wide, rows, op, call);

@@ -43,16 +43,40 @@ DSOPS_DEVICE u32 mask_and_flip(u32 a, u32 mask, u32 flip) {
 // Each nibble of `picks` names a byte of the result: 0 to 3 from a, and 4 to 7 from b.
 DSOPS_DEVICE u32 pick_bytes(u32 a, u32 b, u32 picks) { return __byte_perm(a, b, picks); }
 
-// Starts to copy 16 bytes to shared memory, or if they do not exist, to write zeros.
-DSOPS_DEVICE void start_copy(void* to, const void* from, bool exists) {
-  asm volatile(
-      "{.reg .u64 to; cvta.to.shared.u64 to, %0; cp.async.cg.shared.global [to], [%1], 16, %2;}" ::
-          "l"(to),
-      "l"(from), "r"(exists ? 16 : 0)
-      : "memory");
+// The same value, which the compiler must now keep in a register, and not work out anew in a loop.
+DSOPS_DEVICE int kept(int x) { return __shfl_sync(0xffffffffu, x, threadIdx.x % kWarp); }
+
+template <class T>
+DSOPS_DEVICE const T* kept(const T* p) {
+  return reinterpret_cast<const T*>(u64(u32(kept(int(u64(p) >> 32)))) << 32 | u32(kept(int(u64(p)))));
 }
 
-DSOPS_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// As much as the launch asked for.
+DSOPS_DEVICE void* shared_memory() {
+  extern __shared__ __align__(16) u8 bytes[];
+  return bytes;
+}
+
+// Starts to copy 16 bytes to shared memory, or if they do not exist, to write zeros.
+DSOPS_DEVICE void start_copy(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(to))),
+               "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+DSOPS_DEVICE void start_copy(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from)
+               : "memory");
+}
+
+DSOPS_DEVICE void end_batch_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the last so many batches, or for all but two if that is fewer.
+DSOPS_DEVICE void finish_copies(int pending) {
+  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  asm volatile("cp.async.wait_group 2;" ::: "memory");
+}
 
 }  // namespace dsops::vendor
 

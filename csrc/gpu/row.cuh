@@ -29,7 +29,7 @@ struct Place : Span<F> {
 };
 
 // A kLoose row is cut where one of its pointers is aligned. The elements before its first chunk and
-// after its last go singly to the first threads, which need this many slots for them in all.
+// after its last go singly to the last threads, which have the least to do, and need this many slots for them in all.
 constexpr int kLooseLanes = 2 * kChunk;
 
 // A thread with no row takes width 0: it touches nothing but still joins the reductions.
@@ -49,19 +49,6 @@ struct Row {
       : width(width),
         head(F == kLoose ? int(lesser<i64>(-u64(start) % 16 / sizeof(T), width)) : 0) {}
 
-  DSOPS_DEVICE Row only_if(bool exists) const {
-    Row row = *this;
-    row.width = exists ? width : 0;
-    return row;
-  }
-
-  // Fetches into L2 the block's share of another row.
-  template <class T>
-  DSOPS_DEVICE void prefetch(const T* start) const {
-    const int column = int(Blocks::rank() * blockDim.x + threadIdx.x) * K * kChunk;
-    if (column < width) vendor::prefetch_to_l2(start + column);
-  }
-
   template <class Body>
   DSOPS_DEVICE void each_held(Body body) const {
     // No held column reaches 2^30, so these comparisons fit 32 bits.
@@ -74,10 +61,11 @@ struct Row {
     if constexpr (F == kLoose) {
 #pragma unroll
       for (int s = 0; s < Singles; ++s) {
-        const int single = s * blockDim.x + threadIdx.x;
+        const int single = (s + 1) * blockDim.x - 1 - threadIdx.x;
         const i64 whole = (kOverflows ? width - head : end - head) & -kChunk;
         const i64 column = single + (single < head ? 0 : whole);
-        if (u64(column) < u64(width) && Blocks::rank() == 0) body(Place<kOne>{{1}, column, K + s});
+        const bool exists = kOverflows ? column < width : int(column) < end;
+        if (exists && Blocks::rank() + 1 == Blocks::size()) body(Place<kOne>{{1}, column, K + s});
       }
     }
   }
@@ -141,10 +129,17 @@ DSOPS_DEVICE auto hold(R row, Fetch fetch) {
   return hold(row, fetch, [](auto, auto fetched) { return fetched; });
 }
 
-// A block with a wide row has its multiprocessor to itself, so memory would idle while it computes.
-// This fetches into L2 the row that will follow it there.
+// Blocks with a wide row have their multiprocessors nearly to themselves, so memory would idle while
+// they compute. This fetches into L2 a row that will soon follow.
 template <class R, class T>
 DSOPS_DEVICE void prefetch_successor(const Rows<T>& x, i64 rows, i64 width) {
+  using Blocks = typename R::Blocks;
+  if (Blocks::size() > 1 && threadIdx.x == 0) {
+    const int share = kHeld<T> * kChunk * blockDim.x, first = Blocks::rank() * share;
+    const int threads_ahead = vendor::multiprocessors() * (kMaxThreads * 5 / 8);
+    const i64 index = Blocks::index() + threads_ahead / (Blocks::size() * blockDim.x);
+    if (index < rows) vendor::prefetch_range(x[index] + first, x[index] + lesser<i64>(first + share, width));
+  }
   if (!R::kOverflows) return;
   constexpr int kLine = 64 / sizeof(T), kMost = 2048 * kLine;
   const i64 index = row_index() + vendor::multiprocessors();

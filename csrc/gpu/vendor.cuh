@@ -30,6 +30,9 @@ DSOPS_DEVICE void wait_for_earlier_kernels() {}
 DSOPS_DEVICE void let_next_kernel_start() {}
 DSOPS_DEVICE void prefetch_to_l2(const void*) {}
 DSOPS_DEVICE int multiprocessors() { return 0; }
+DSOPS_DEVICE void store_four(u32* to, const u32* words) {
+  *reinterpret_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
+}
 DSOPS_DEVICE void forget(u32& word) { asm volatile("" : "+v"(word)); }
 DSOPS_DEVICE float shuffle(float x, int lane) { return __shfl(x, lane, kWarp); }
 DSOPS_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor(x, mask, kWarp); }
@@ -88,6 +91,13 @@ DSOPS_DEVICE int multiprocessors() {
 }
 
 DSOPS_DEVICE void forget(u32& word) { asm volatile("" : "+r"(word)); }
+
+// One instruction; from C++, nvcc makes four in some kernels.
+DSOPS_DEVICE void store_four(u32* to, const u32* words) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
 
 DSOPS_DEVICE float shuffle(float x, int lane) { return __shfl_sync(0xffffffffu, x, lane); }
 DSOPS_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(0xffffffffu, x, mask); }

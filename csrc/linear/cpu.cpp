@@ -93,4 +93,21 @@ void run(const Linear<T>& op, const Call& call) {
   });
 }
 
+template <class T>
+void run(const GatedLinear<T>& op, const Call& call) {
+  const i64 n = op.width;
+  parallel(call, {op.features, 2 * n * op.rows, 3, n}, [&](auto isa, Task task) {
+    for (i64 row = 0; row < op.rows; ++row) {
+      const float* x = widen(isa, op.x[row], task.buffer(0), n);
+      for (i64 feature = task.begin; feature < task.end; ++feature) {
+        const float* gate = widen(isa, op.gate + feature * n, task.buffer(1), n);
+        const float* up = widen(isa, op.up + feature * n, task.buffer(2), n);
+        const auto [g, u] = sums(n, [=](i64 i) { return gate[i] * x[i]; }, [=](i64 i) { return up[i] * x[i]; });
+        const float y = op.gated(g, u);
+        narrow(isa, &y, op.y + row * op.features + feature, 1);
+      }
+    }
+  });
+}
+
 }  // namespace dsops

@@ -5,19 +5,36 @@
 
 namespace dsops {
 
+// Reads y, which has x's rows, and returns its number of features.
+template <class T>
+static i64 read_product(Args& args, T*& y) {
+  const dsops_view& view = *args.view("y", {args.first().dtype});
+  const i64 features = width_of(view);
+  if (features && elements(view) / features != args.rows()) refuse("y has other rows than x");
+  if (elements(view) && !args.width()) refuse("x has no columns; expected at least one");
+  if (args.width() && features > (1ll << 60) / args.width()) refuse("y has too many columns");
+  y = static_cast<T*>(args.dense("y", {view.dtype}, elements(view)));
+  return features;
+}
+
 DSOPS_EXPORT(linear, "x") {
-  const dsops_dtype dtype = args.first().dtype;
-  const i64 features = width_of(*args.view("y", {dtype}));
   Linear<T> op{args.input<T>("x")};
+  const i64 features = read_product(args, op.y);
   op.rows = args.rows();
-  if (elements(*args.view("y", {dtype})) / (features ? features : 1) != op.rows && features) {
-    refuse("y has another number of rows than x");
-  }
-  if (op.rows && features && !args.width()) refuse("x has no columns; expected at least one");
-  op.y = static_cast<T*>(args.dense("y", {dtype}, op.rows * features));
   op.bias = args.table("bias", features);
   read_codes(args, op, features, true);
   args.launch(op, op.rows == 0 || features == 0);
+}
+
+DSOPS_EXPORT(gated_linear, "x") {
+  GatedLinear<T> op{args.input<T>("x")};
+  op.features = read_product(args, op.y);
+  op.rows = args.rows();
+  op.width = args.width();
+  op.gate = static_cast<T*>(args.dense("gate", {args.first().dtype}, op.features * op.width));
+  op.up = static_cast<T*>(args.dense("up", {args.first().dtype}, op.features * op.width));
+  op.activation = int(args.integer("activation", op.kSilu, op.kSilu, op.kGeluErf));
+  args.launch(op, op.rows == 0 || op.features == 0);
 }
 
 }  // namespace dsops

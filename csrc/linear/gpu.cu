@@ -1,38 +1,65 @@
 #include "gpu/launch.cuh"
 #include "linear/exports.h"
+#include "linear/gated.cuh"
 #include "linear/plain.cuh"
 #include "linear/tiles.cuh"
 
 namespace dsops {
 using namespace gpu;
 
+template <class T, Format Q>
+static auto tiled_kernel(int rows, bool may_scale_after) {
+  const i64 tiles = ceil_div(rows, kRowsInTile);
+  if (tiles > 2) return tiles > 4 ? tiled_linear_kernel<T, Q, 8> : tiled_linear_kernel<T, Q, 4>;
+  if constexpr (Q == kInt4) {
+    if (may_scale_after) return tiles > 1 ? tiled_linear_kernel<T, Q, 2, true> : tiled_linear_kernel<T, Q, 1, true>;
+  }
+  return tiles > 1 ? tiled_linear_kernel<T, Q, 2> : tiled_linear_kernel<T, Q, 1>;
+}
+
 // Launches the tensor cores' kernel and returns true, if it suits the op and the GPU.
 template <Format Q, class T>
 static bool in_tiles(const Linear<T>& op, const Call& call) {
   const Layout& layout = op.layout;
-  constexpr i64 kMost = 1 << 24;  // it counts in 32 bits
-  const bool suits = layout.width % kLaneColumns<Q> == 0 && layout.group_size % kLaneColumns<Q> == 0 &&
-                     whole_chunks(layout.width, op.x, op.data) &&
-                     (layout.width | layout.rows | op.rows) < kMost;
+  const i64 bytes = layout.bytes(layout.width), group_bytes = layout.bytes(layout.group_size);
+  const bool has_whole_lanes = (layout.width | layout.group_size) % kLaneColumns<Q> == 0;
+  const bool fits_32_bits = ((layout.rows | op.rows | op.x.strides.pitch) >> 24 | bytes >> 18) == 0 &&
+                            (layout.groups_per_row == 1 || group_bytes < 1 << 14);
+  const bool suits = has_whole_lanes && fits_32_bits && layout.rows >= kWarpFeatures &&
+                     !op.x.strides.jumps && whole_chunks(layout.width, op.x, op.data);
   if (!suits || compiled_arch(tiled_linear_kernel<T, Q, 1>, call) < 80) return false;
 
-  const i64 row_blocks = ceil_div(op.rows, tune("T_ROWS", 4 * kRowsInTile));
+  const int row_blocks = int(ceil_div(op.rows, 8 * kRowsInTile));
   const int rows = int(ceil_div(op.rows, row_blocks));
+  const bool are_few = rows <= 2 * kRowsInTile;
   // More features in a block read x less often, but a large GPU needs some hundred blocks.
-  int sets = kMostSets;
-  while (sets > 1 && layout.rows * row_blocks < 96 * sets * kWarpFeatures) sets /= 2;
+  int sets = are_few ? 2 : 4;
+  while (sets > 1 && layout.rows * lesser(row_blocks, 8) < 96 * sets * kWarpFeatures) sets /= 2;
   sets = tune("T_SETS", sets);
+  const i64 blocks = ceil_div(layout.rows, sets * kWarpFeatures) * row_blocks;
+
+  const int scales_per_lane = layout.groups_per_row == 1 || group_bytes % kSlabBytes == 0 ? 1 : 4;
+  const auto stage = [&](int slabs) { return Stage::of<Q>(slabs, sets, rows, scales_per_lane, op.offset); };
+  const int room = most_shared_bytes(call) / 16;
   int slabs = tune("T_WARPS", kTileThreads / vendor::kWarp) / sets;
-  const i64 bytes = layout.bytes(layout.width);
-  while (slabs > 1 && (slabs * rows > kMostRowsBySlabs || slabs / 2 * kSlabBytes >= bytes)) slabs /= 2;
-  const int ahead = tune("T_PRE", 512) / (slabs * kSlabBytes);
-  constexpr bool k2 = Q == kInt4;
-  launch(tune("T_TWO", 0) ? (rows <= 8 ? tiled_linear_kernel<T, Q, 1, k2> : rows <= 16 ? tiled_linear_kernel<T, Q, 2, k2> : tiled_linear_kernel<T, Q, 4, k2>) : rows <= kRowsInTile       ? tiled_linear_kernel<T, Q, 1>
-         : rows <= 2 * kRowsInTile ? tiled_linear_kernel<T, Q, 2>
-                                   : tiled_linear_kernel<T, Q, 4>,
-         {ceil_div(layout.rows, sets * kWarpFeatures) * row_blocks, dim3(slabs * vendor::kWarp, sets)},
-         TiledLinear<T>{op, divisor(layout.group_size), rows, int(row_blocks), ahead, tune("T_EARLY", 1)}, call);
+  while (slabs > 1 && (2 * stage(slabs).size > room || slabs / 2 * kSlabBytes >= bytes)) slabs /= 2;
+  // Blocks that share a multiprocessor cover each other's waits.
+  const bool share = blocks > 128 && rows <= 4 * kRowsInTile;
+  const int stages = lesser(room / stage(slabs).size, tune("T_STAGES", share ? 2 : are_few ? 3 : 4));
+  const int for_sums = slabs * rows * sets * kWarpFeatures * int(sizeof(float));
+
+  const u32 to_group = layout.groups_per_row == 1 ? 0 : u32(ceil_div(1ll << 32, group_bytes));
+  launch(tiled_kernel<T, Q>(rows, scales_per_lane == 1 && !op.offset),
+         {blocks, dim3(slabs * vendor::kWarp, sets), 1, std::max(16 * stages * stage(slabs).size, for_sums)},
+         TiledLinear<T>{op.x.data, op.data, op.scale, op.offset, op.bias, op.y, int(op.rows),
+                        int(layout.rows), int(layout.width), int(bytes), int(layout.groups_per_row),
+                        int(op.x.strides.pitch), rows, row_blocks, to_group, scales_per_lane, stages, stage(slabs)},
+         call);
   return true;
+}
+
+static Geometry plain_geometry(i64 rows, i64 features) {
+  return {ceil_div(features, kPlainWarps) * ceil_div(rows, kPlainRows), dim3(vendor::kWarp, kPlainWarps)};
 }
 
 template <class T>
@@ -46,9 +73,13 @@ void run(const Linear<T>& op, const Call& call) {
   }
   const bool whole =
       layout.width % layout.group_size == 0 && whole_chunks(layout.group_size, op.x, op.data);
-  const i64 blocks = ceil_div(layout.rows, kPlainWarps) * ceil_div(op.rows, kPlainRows);
   launch(whole ? plain_linear_kernel<T, kWhole> : plain_linear_kernel<T, kPart>,
-         {blocks, dim3(vendor::kWarp, kPlainWarps)}, op, call);
+         plain_geometry(op.rows, layout.rows), op, call);
+}
+
+template <class T>
+void run(const GatedLinear<T>& op, const Call& call) {
+  launch(gated_linear_kernel<T>, plain_geometry(op.rows, op.features), op, call);
 }
 
 }  // namespace dsops

@@ -2,6 +2,7 @@
 // for each row, or for each few.
 #pragma once
 
+#include "pointwise/activations.h"
 #include "quantize/op.h"
 
 namespace dsops {
@@ -19,6 +20,26 @@ struct Linear {
 
 template <class T>
 void run(const Linear<T>&, const Call&);
+
+// activation(x G^T) * (x U^T), of weights that are not quantized. For a few rows it is worth having
+// because one launch costs the host less than three.
+template <class T>
+struct GatedLinear {
+  enum Activation { kSilu, kGeluTanh, kGeluErf };
+  Rows<T> x;
+  const T *gate, *up;
+  T* y;
+  i64 rows, width, features;
+  int activation;
+
+  DSOPS_FN float gated(float g, float u) const {
+    if (activation == kSilu) return silu(g) * u;
+    return g * (activation == kGeluErf ? erf_normal(g) : tanh_normal(g)).cdf * u;
+  }
+};
+
+template <class T>
+void run(const GatedLinear<T>&, const Call&);
 
 // The codes in a word of 32 bits.
 template <Format Q>

@@ -9,14 +9,24 @@ namespace dsops::gpu {
 
 constexpr int kPlainRows = 4, kPlainWarps = 4;
 
+// A warp's work. Neighbouring blocks have the same features, and find their weights in a cache.
+struct PlainShare {
+  i64 feature, first_row, rows;  // it takes at most kPlainRows of those
+
+  DSOPS_DEVICE PlainShare(i64 all_rows) {
+    const u32 row_blocks = u32(ceil_div(all_rows, kPlainRows));
+    feature = i64(blockIdx.x / row_blocks) * kPlainWarps + threadIdx.y;
+    first_row = i64(blockIdx.x % row_blocks) * kPlainRows;
+    rows = all_rows - first_row;
+  }
+};
+
 template <class T, Fit F>
 __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp) plain_linear_kernel(const Linear<T> op) {
   vendor::wait_for_earlier_kernels();
   const i64 width = op.layout.width, features = op.layout.rows;
-  const u32 row_blocks = u32(ceil_div(op.rows, kPlainRows));
-  const i64 feature = i64(blockIdx.x / row_blocks) * kPlainWarps + threadIdx.y;
-  const i64 first_row = i64(blockIdx.x % row_blocks) * kPlainRows;
-  const i64 rows = op.rows - first_row, end = feature < features ? width : 0;
+  const auto [feature, first_row, rows] = PlainShare(op.rows);
+  const i64 end = feature < features ? width : 0;
   const T* x[kPlainRows];
 #pragma unroll
   for (int row = 0; row < kPlainRows; ++row) x[row] = op.x[first_row + row];

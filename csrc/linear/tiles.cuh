@@ -3,217 +3,232 @@
 // A warp takes 32 features, as two tiles of 16, and a slab of 64 bytes of each at a time. Four lanes
 // share a feature, with 16 neighbouring bytes each. That is not the order of columns that the
 // instruction has in mind, but a sum does not care, so long as x is read in the same order. A block's
-// warps are blockDim.y sets of features by blockDim.x / 32 slabs, and share x in shared memory.
+// warps are blockDim.y sets of features by blockDim.x / 32 slabs, and share x.
+//
+// All input comes through a ring of stages in shared memory. Loads into registers would not overlap
+// the arithmetic: the GPU counts them together, so a warp that needs one waits for the later ones.
 #pragma once
 
-#include "gpu/chunk.cuh"
-#include "gpu/matrix.cuh"
-#include "linear/op.h"
+#include "linear/decode.cuh"
 
 namespace dsops::gpu {
 
-constexpr int kTileThreads = 512, kWarpFeatures = 32, kSlabBytes = 64, kRowsInTile = 8;
-constexpr int kMostSets = 4;         // of features, in a block
-constexpr int kMostRowsBySlabs = 64;  // what shared memory holds of x, twice over
+constexpr int kTileThreads = 256, kWarpFeatures = 32, kSlabBytes = 64, kRowsInTile = 8;
 
 // The columns of a lane, which must lie in one group.
 template <Format Q>
 constexpr int kLaneColumns = 4 * kPerWord<Q>;
 
+// Where a chunk of x lies in its row of shared memory, and how long the rows are. The gaps keep any
+// eight lanes from reading the same bank.
+template <Format Q>
+DSOPS_FN int spaced(int chunk) {
+  return Q == kInt4 ? chunk + (chunk >> 3) : chunk;
+}
+
+template <Format Q>
+DSOPS_FN int chunks_in_row(int slabs) {
+  return spaced<Q>(slabs * 4 * kLaneColumns<Q> / kChunk) | (Q == kInt4 ? 2 : 1);
+}
+
+// A stage, in units of 16 bytes. It starts with the codes.
+struct Stage {
+  int scale, offset, x, size;
+
+  template <Format Q>
+  DSOPS_FN static Stage of(int slabs, int sets, int rows, int scales_per_lane, bool has_offset) {
+    const int threads = slabs * sets * vendor::kWarp, scales = threads / 4 * scales_per_lane;
+    const int x = 4 * threads + (1 + has_offset) * scales;
+    return {4 * threads, 4 * threads + scales, x, x + rows * chunks_in_row<Q>(slabs)};
+  }
+};
+
+// Its loop has little time to spare, so this is the op in 32 bits, with products taken beforehand.
 template <class T>
 struct TiledLinear {
-  Linear<T> op;
-  Divisor by_group;
-  int block_rows, row_blocks;
-  int ahead, early;
+  const T* x;
+  const u8* data;
+  const float *scale, *offset;
+  Table bias;
+  T* y;
+  int rows, features, width, bytes, groups;  // the last three are of a feature
+  int x_pitch, block_rows, row_blocks;
+  u32 to_group;  // the high word of its product with a byte's index is that byte's group
+  int scales_per_lane;  // 4, or 1 if the four lanes of a feature are always in one group
+  int stages;
+  Stage stage;
 };
 
 #if defined(DSOPS_HAS_TENSOR_CORES)
 
-template <class T>
-DSOPS_DEVICE u32 twice(float x) {
-  return pack<T>(filled(x)).word[0];
-}
-
-// From this number on, T's last bit is worth 1.
-DSOPS_DEVICE float whole_steps(fp16) { return 1024.f; }
-DSOPS_DEVICE float whole_steps(bf16) { return 128.f; }
-
-// Turns a lane's codes into weights, a chunk at a time.
-template <class T, Format Q, bool Two = false>
-struct Decoder {
-  float scale, offset;
-
-  DSOPS_DEVICE Raw<T> operator()(const Raw<u8, 16>& codes, int chunk) const {
-    Floats w;
-#pragma unroll
-    for (int j = 0; j < kChunk; j += 2) {
-      const u32 word = codes.word[2 * chunk + j / 4], byte = j % 4;
-      if constexpr (Q == kFp8) {  // one bit to the right, it is an fp16 of a 256th the size
-        const u32 high = vendor::pick_bytes(word, 0, 0x1404 + byte * 0x1010);
-        vendor::unpack_fp16((high & 0x80008000u) | (high >> 1 & 0x3f803f80u), w[j], w[j + 1]);
-        w[j] *= 256.f * scale, w[j + 1] *= 256.f * scale;
-      } else {  // in the last bits of 2^23, a byte needs no conversion
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const u32 bits = vendor::pick_bytes(word ^ 0x80808080u, 0x4b000000u, 0x7440 + byte + i);
-          w[j + i] = (from_bits(bits) - (8388608.f + 128.f)) * scale + offset;
-        }
-      }
-    }
-    return pack<T>(w);
-  }
-
-  DSOPS_DEVICE static Raw<T> in_order(const Raw<T>& x) { return x; }
-};
-
-// Nibbles come too fast for fp32, so this works on pairs of T: those of columns j and j + 4.
-template <class T, bool Two>
-struct Decoder<T, kInt4, Two> {
-  float scale, offset;
-
-  DSOPS_DEVICE Raw<T> operator()(const Raw<u8, 16>& codes, int chunk) const {
-    const u32 eight = twice<T>(whole_steps(T{}) + 8.f), less = twice<T>(-whole_steps(T{}) - 8.f);
-    const u32 high = twice<T>(scale), low = twice<T>(scale - unpack(Raw<T>{{high}})[0]);
-    Raw<T> w;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const u32 biased = vendor::mask_and_flip(codes.word[chunk] >> 4 * j, 0x000f000fu, eight);
-      const u32 code = vendor::fma_pairs(T{}, biased, twice<T>(1.f), less);
-      w.word[j] = vendor::fma_pairs(T{}, code, high, Two ? vendor::fma_pairs(T{}, code, low, twice<T>(offset)) : twice<T>(offset));
-    }
-    return w;
-  }
-
-  DSOPS_DEVICE static Raw<T> in_order(const Raw<T>& x) {
-    const auto pair = [&](int j) {
-      return vendor::pick_bytes(x.word[j / 2], x.word[j / 2 + 2], j % 2 ? 0x7632 : 0x5410);
-    };
-    return {{pair(0), pair(1), pair(2), pair(3)}};
-  }
-};
-
-// Where a chunk of x lies in its row of shared memory. No eight lanes then read the same bank.
-template <Format Q>
-DSOPS_DEVICE int swizzled(int chunk, int row) {
-  return chunk ^ (Q == kInt4 ? (chunk >> 3 & 1) | (row & 1) << 1 : row & 1);
-}
-
-template <class T, Format Q, int Tiles, bool Two = false>
-DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& grid) {
+// With ScalesAfter, the codes are multiplied as they are, and each slab's sums are scaled. That takes
+// fewer instructions, but needs a slab to lie in one group, and no offset.
+template <class T, Format Q, int Tiles, bool ScalesAfter>
+DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
+  vendor::wait_for_earlier_kernels();
   constexpr int kLaneChunks = kLaneColumns<Q> / kChunk, kSlabChunks = 4 * kLaneChunks;
-  __shared__ union {
-    Raw<T> x[2][kMostRowsBySlabs * kSlabChunks];
-    float sums[kMostRowsBySlabs * kMostSets * kWarpFeatures];
-  } shared;
-  const Linear<T>& op = grid.op;
-  const int width = int(op.layout.width), bytes = int(op.layout.bytes(width));
-  const int features = int(op.layout.rows), groups = int(op.layout.groups_per_row);
   const int lane = threadIdx.x % vendor::kWarp, slab = threadIdx.x / vendor::kWarp;
   const int slabs = blockDim.x / vendor::kWarp, block_features = blockDim.y * kWarpFeatures;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-  const int first_row = blockIdx.x % grid.row_blocks * grid.block_rows;
-  const int first_feature = blockIdx.x / grid.row_blocks * block_features;
-  const int rows = lesser(grid.block_rows, int(op.rows) - first_row);
+  const int first_row = blockIdx.x % op.row_blocks * op.block_rows;
+  const int rows = lesser(op.block_rows, op.rows - first_row);
+  // The last block moves back over its neighbour, so that all of its features exist.
+  const int own_feature = blockIdx.x / op.row_blocks * block_features;
+  const int first_feature = lesser(own_feature, op.features - block_features);
   const int step_bytes = slabs * kSlabBytes, step_chunks = slabs * kSlabChunks;
-  // Lanes past the last feature repeat it.
-  const auto feature_at = [&](int in_warp) {
-    return i64(lesser<int>(first_feature + threadIdx.y * kWarpFeatures + in_warp, features - 1));
+  const int pitch = chunks_in_row<Q>(slabs);
+  Raw<T>* const shared = static_cast<Raw<T>*>(vendor::shared_memory());
+
+  // Past the end of a row, lanes repeat its last codes, and meet zeros in x.
+  const i64 feature = first_feature + threadIdx.y * kWarpFeatures + lane / 4;
+  const int scales_per_lane = ScalesAfter ? 1 : op.scales_per_lane;
+  const bool shares_scales = scales_per_lane == 1;
+  const u8* const data = vendor::kept(op.data + feature * op.bytes);
+  const float* const scale = vendor::kept(op.scale + (feature + shares_scales * (lane % 4 * 8)) * op.groups);
+  const int own_codes = vendor::kept(4 * thread - 3 * lane), own_scales = vendor::kept(thread * scales_per_lane);
+  u32 next_byte = slab * kSlabBytes + lane % 4 * 16;
+  const auto copy_codes = [&](Raw<T>* stage, u32 byte, u32 i) {
+    vendor::start_copy(stage + own_codes + i * vendor::kWarp, data + (byte + 8 * i * op.bytes), true);
+  };
+  const auto copy_scales = [&](Raw<T>* stage, u32 byte) {
+    const u32 group = wide_product(byte, op.to_group) >> 32;
+    const auto copy_entries = [&](int table, const float* from) {
+      float* const to = reinterpret_cast<float*>(stage + table) + own_scales;
+      vendor::start_copy(to, from);
+#pragma unroll 1
+      for (int i = 1; i < scales_per_lane; ++i) vendor::start_copy(to + i, from + 8 * i * op.groups);
+    };
+    copy_entries(op.stage.scale, scale + group);
+    if (Q != kFp8 && !ScalesAfter && op.offset) copy_entries(op.stage.offset, op.offset + (scale - op.scale) + group);
   };
 
-  // L2 stays coherent, so this need not wait for the kernel before.
-  const auto prefetch = [&](int step) {
-    const int byte = step * step_bytes + slab * kSlabBytes;
-    if (byte < bytes) vendor::prefetch_to_l2(op.data + feature_at(lane) * bytes + byte);
+  // Each thread copies the same chunk of every few rows of x.
+  const int copy_row = thread / step_chunks, rows_apart = threads / step_chunks;
+  const int copies = vendor::kept((rows - copy_row + rows_apart - 1) / rows_apart);
+  const int copy_to = vendor::kept(op.stage.x + copy_row * pitch + spaced<Q>(thread % step_chunks));
+  const int from_apart = vendor::kept(rows_apart * op.x_pitch), to_apart = rows_apart * pitch;
+  const T* const x = vendor::kept(op.x + i64(first_row + copy_row) * op.x_pitch);
+  int next_column = thread % step_chunks * kChunk;
+  const auto copy_x = [&](Raw<T>* stage) {
+    Raw<T>* to = stage + copy_to;
+    const bool exists = next_column < op.width;
+    const T* from = x + (exists ? next_column : 0);
+    next_column += step_chunks * kChunk;
+#pragma unroll 1
+    for (int n = 0; n < copies; ++n, from += from_apart, to += to_apart) {
+      vendor::start_copy(to, from, exists);
+    }
   };
-  for (int step = 0; step < grid.ahead; ++step) prefetch(step);
-  for (int group = slab * 16; grid.ahead && group < groups; group += slabs * 16) {
-    vendor::prefetch_to_l2(op.scale + feature_at(lane) * groups + group);
-  }
-  vendor::wait_for_earlier_kernels();
-  if (grid.early) vendor::let_next_kernel_start();
 
-  struct Fetched {
-    Raw<u8, 16> codes[4];
-    Decoder<T, Q, Two> decoder[4];
-  } next;
-  const auto fetch = [&](int step) {
-    const int byte = step * step_bytes + slab * kSlabBytes + lane % 4 * 16;
-    const int group = int(grid.by_group.divide(byte * kPerWord<Q> / 4));
-    next = {};
+  int x_at[Tiles];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (byte >= bytes) break;
-      const i64 feature = feature_at(lane / 4 + 8 * i);
-      next.codes[i] = load<16>(op.data + feature * bytes + byte, Span<kWhole>{});
-      next.decoder[i].scale = op.scale[feature * groups + group];
-      if (Q != kFp8 && op.offset) next.decoder[i].offset = op.offset[feature * groups + group];
-    }
-    const int shift = 31 - __clz(step_chunks);
-#pragma unroll 1
-    for (int index = thread; index < rows * step_chunks; index += threads) {
-      const int row = index >> shift, chunk = index & (step_chunks - 1);
-      const int column = (step * step_chunks + chunk) * kChunk;
-      vendor::start_copy(&shared.x[step & 1][swizzled<Q>(index, row)],
-                         op.x[first_row + row] + (column < width ? column : 0), column < width);
-    }
-    if (grid.ahead) prefetch(step + grid.ahead);
-  };
-
+  for (int tile = 0; tile < Tiles; ++tile) {
+    const int row = lesser(tile * kRowsInTile + lane / 4, rows - 1);
+    x_at[tile] = vendor::kept(op.stage.x + row * pitch + spaced<Q>(slab * kSlabChunks + lane % 4 * kLaneChunks));
+  }
   float sums[Tiles][2][4] = {};
-  fetch(0);
-#pragma unroll 1
-  for (int step = 0; step * step_bytes < bytes; ++step) {
-    vendor::finish_copies();
-    __syncthreads();
-    const Fetched now = next;
-    if ((step + 1) * step_bytes < bytes) fetch(step + 1);
+  const auto multiply = [&](const Raw<T>* stage, auto between_chunks) {
+    const Raw<T> scales = stage[op.stage.scale + own_scales / 4];
+    [[maybe_unused]] const Raw<T> offsets = Q != kFp8 && !ScalesAfter && op.offset ? stage[op.stage.offset + own_scales / 4] : Raw<T>{};
+    float of_step[Tiles][2][4] = {};
+    auto& into = ScalesAfter ? of_step : sums;
+    Raw<T> codes[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) codes[i] = stage[own_codes + i * vendor::kWarp];
 #pragma unroll
     for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
+      between_chunks(chunk);
       Raw<T> w[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) w[i] = now.decoder[i](now.codes[i], chunk);
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (ScalesAfter) {
+          w[i] = Decoder<T, Q>::unscaled(codes[i].word[chunk]);
+        } else {
+          w[i] = Decoder<T, Q>{from_bits(scales.word[i]), from_bits(offsets.word[i])}(codes[i].word, chunk);
+        }
+      }
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
-        const int row = lesser(tile * kRowsInTile + lane / 4, rows - 1);
-        const int index = row * step_chunks + slab * kSlabChunks + lane % 4 * kLaneChunks + chunk;
-        const Raw<T> x = Decoder<T, Q>::in_order(shared.x[step & 1][swizzled<Q>(index, row)]);
+        const Raw<T> v = Decoder<T, Q>::in_order(stage[x_at[tile] + chunk]);
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
           const int half = n % 2, j = n / 2 * 2;
           const u32 *upper = w[2 * half].word + j, *lower = w[2 * half + 1].word + j;
-          vendor::multiply_tiles(T{}, sums[tile][half], {upper[0], lower[0], upper[1], lower[1]},
-                                 x.word[j], x.word[j + 1]);
+          vendor::multiply_tiles(T{}, into[tile][half], {upper[0], lower[0], upper[1], lower[1]},
+                                 v.word[j], v.word[j + 1]);
         }
       }
     }
+#pragma unroll
+    for (int n = 0; n < (ScalesAfter ? Tiles * 8 : 0); ++n) {
+      sums[n / 8][n % 8 / 4][n % 4] += of_step[n / 8][n % 8 / 4][n % 4] * from_bits(scales.word[n % 8 / 2]);
+    }
+  };
+
+  // A step waits for the oldest stage, and refills the one that the step before it has finished with.
+  const int ring = op.stages * op.stage.size;
+  int uncopied = op.bytes, to_fill = 0, to_use = 0;
+  const auto after = [&](int stage) { return stage + op.stage.size == ring ? 0 : stage + op.stage.size; };
+  const auto fill = [&](auto work) {
+    Raw<T>* const stage = shared + to_fill;
+    const u32 byte = lesser<u32>(next_byte, op.bytes - 16);
+    const bool is_wanted = uncopied > 0;
+    if (is_wanted) copy_scales(stage, byte), copy_x(stage);
+    // A warp that asks for all its codes at once waits for room in the GPU's queues. So where
+    // arithmetic is the limit, it asks for them between chunks.
+    constexpr int kBatches = Tiles > 2 ? kLaneChunks : 1;
+    work([&](int chunk) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (is_wanted && i * kBatches / 4 == chunk) copy_codes(stage, byte, i);
+      }
+    });
+    vendor::end_batch_of_copies();
+    next_byte += step_bytes, uncopied -= step_bytes, to_fill = after(to_fill);
+  };
+#pragma unroll 1
+  for (int stage = 1; stage < op.stages; ++stage) {
+    fill([&](auto copy) {
+#pragma unroll
+      for (int chunk = 0; chunk < kLaneChunks; ++chunk) copy(chunk);
+    });
+  }
+#pragma unroll 1
+  for (int done = 0; done < op.bytes; done += step_bytes, to_use = after(to_use)) {
+    vendor::finish_copies(op.stages - 2);
+    __syncthreads();
+    fill([&](auto copy) { multiply(shared + to_use, copy); });
   }
 
+  float* const of_slab = reinterpret_cast<float*>(shared);
   __syncthreads();
 #pragma unroll
   for (int n = 0; n < Tiles * 8; ++n) {
     const int row = n / 8 * kRowsInTile + lane % 4 * 2 + n % 2;
-    const int feature = threadIdx.y * kWarpFeatures + n % 8 / 2 * 8 + lane / 4;
-    const int index = (slab * rows + row) * block_features + feature;
-    if (row < rows) shared.sums[index] = sums[n / 8][n % 8 / 4][n % 4];
+    const int in_block = threadIdx.y * kWarpFeatures + n % 8 / 2 * 8 + lane / 4;
+    const int index = (slab * rows + row) * block_features + in_block;
+    if (row < rows) of_slab[index] = sums[n / 8][n % 8 / 4][n % 4];
   }
   __syncthreads();
-  for (int index = thread; index < rows * block_features; index += threads) {
-    const int feature = first_feature + index % block_features;
-    if (feature >= features) continue;
-    float sum = load_or<T>(op.bias, feature, Span<kOne>{}, 0.f)[0];
-    for (int s = 0; s < slabs; ++s) sum += shared.sums[s * rows * block_features + index];
-    store_one(op.y + i64(first_row + index / block_features) * features + feature, sum);
+  const int column = first_feature + threadIdx.y * kWarpFeatures + lane;
+  if (column < own_feature || slab >= rows) return;
+  const float bias = load_or<T>(op.bias, column, Span<kOne>{}, 0.f)[0];
+  for (int row = slab; row < rows; row += slabs) {
+    float sum = bias;
+    for (int s = 0; s < slabs; ++s) {
+      sum += of_slab[(s * rows + row) * block_features + column - first_feature];
+    }
+    store_one(op.y + i64(first_row + row) * op.features + column, sum);
   }
 }
 
 #endif
 
 // For up to Tiles * 8 rows in a block. It is empty where there are no tensor cores.
-template <class T, Format Q, int Tiles, bool Two = false>
-__global__ void __launch_bounds__(kTileThreads, 1) tiled_linear_kernel(const TiledLinear<T> grid) {
+template <class T, Format Q, int Tiles, bool ScalesAfter = false>
+__global__ void __launch_bounds__(kTileThreads, Tiles < 8 ? 2 : 1) tiled_linear_kernel(const TiledLinear<T> op) {
 #if defined(DSOPS_HAS_TENSOR_CORES)
-  multiply_in_tiles<T, Q, Tiles, Two>(grid);
+  multiply_in_tiles<T, Q, Tiles, ScalesAfter>(op);
 #endif
 }
 

@@ -7,9 +7,9 @@ using namespace gpu;
 
 template <class T>
 void run(const CrossEntropy<T>& op, const Call& call) {
-  // A vocabulary is seldom narrow enough for one block, so whole chunks get no kernel of their own.
-  const auto loose = cross_entropy_kernel<T, LooseRow<T>>;
-  launch_rows(loose, loose, cross_entropy_kernel<T, WideRow<T>>, false, op, call);
+  // With larger blocks fewer rows are under way, and more of each is in L2 for the second pass.
+  const int chunks_per_thread = op.dlogits ? 16 : 32;
+  launch(cross_entropy_kernel<T>, row_geometry(op.rows, op.width, chunks_per_thread, kLooseLanes), op, call);
 }
 
 }  // namespace dsops

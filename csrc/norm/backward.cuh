@@ -100,11 +100,10 @@ struct HeldWeight<T, true> {
   using Type = T;
 };
 
-// With IsPlain the weights are in T, with no offset, and each input's rows are evenly spaced.
-//
 // A team takes every so-manyth row, and cuts kLoose ones as suits its first. If the teams are a
-// multiple of eight, that suits all of its rows.
-template <class T, Fit F, bool IsPlain, bool InPhase = false>
+// multiple of eight, that suits all of its rows. With IsPlain it does, in every array; the
+// weights are in T, with no offset; and each input's rows are evenly spaced.
+template <class T, Fit F, bool IsPlain>
 __global__ void __launch_bounds__(kNormBackwardThreads, 1)
     norm_backward_kernel(const NormBackward<T> op) {
   vendor::wait_for_earlier_kernels();
@@ -116,28 +115,23 @@ __global__ void __launch_bounds__(kNormBackwardThreads, 1)
     return IsPlain ? rows.data + index * rows.strides.pitch : rows[index];
   };
   const Columns columns(op.width, start_of(op.x, team.index()));
-  const auto row_at = [&](i64 index) { return columns.only_if(index < op.rows); };
   const i64 ahead_of_first = i64(threadIdx.y) * team.count(), stride = i64(team.count()) * blockDim.y;
-  const auto fit = [](auto at) { if constexpr (InPhase) return at.aligned(); else return at; };
+  const auto fit = [](auto at) { 
+    if constexpr (IsPlain) return at.aligned(); else return at; };
 
   // A load that is issued after those of the next row would wait for them, even if it hits L1.
   using W = typename HeldWeight<T, IsPlain>::Type;
   Raw<W> weights[kSlots];
   Raw<T> dtotal[kSlots];
-  BackwardInputs<T> next[kSlots];
+  BackwardInputs<T> next[kSlots] = {};
   T samples[2] = {};
   const auto fetch = [&](i64 index) {
+    if (index >= op.rows) return;
     const T *x = start_of(op.x, index), *dy = start_of(op.dy, index);
-    if (index < op.rows) samples[0] = x[0], samples[1] = x[op.width / 2];
-    row_at(index).each_held([&](auto at) {
+    samples[0] = x[0], samples[1] = x[op.width / 2];
+    columns.each_held([&](auto at) {
       next[at.slot] = {load(x + at.column, fit(at)), load(dy + at.column, fit(at))};
     });
-    // Registers hold too few bytes to cover the wait for memory.
-    const i64 later = index + op.ahead * stride;
-    if (op.ahead && later < op.rows) {
-      columns.prefetch(start_of(op.x, later));
-      columns.prefetch(start_of(op.dy, later));
-    }
   };
   fetch(team.index() + ahead_of_first);
   columns.each_held([&](auto at) {
@@ -150,11 +144,17 @@ __global__ void __launch_bounds__(kNormBackwardThreads, 1)
   int turn = 0;
   for (i64 index = team.index() + ahead_of_first; index - ahead_of_first < op.rows; index += stride) {
     const i64 start = index * op.width;
-    const T* const dtotal_row = start_of(op.dtotal, index);
-    const auto each = hold(row_at(index), [&](auto at) {
-      if (op.dtotal.data) dtotal[at.slot] = load(dtotal_row + at.column, fit(at));
-      return next[at.slot];
-    });
+    const auto each_place = [&](auto f) {
+      if (index < op.rows) columns.each_held(f);
+    };
+    BackwardInputs<T> now[kSlots];
+#pragma unroll
+    for (int k = 0; k < kSlots; ++k) now[k] = next[k];
+    const auto each = [&](auto f) { each_place([&](auto at) { f(at, now[at.slot]); }); };
+    if (op.dtotal.data) {
+      const T* const dtotal_row = start_of(op.dtotal, index);
+      each_place([&](auto at) { dtotal[at.slot] = load(dtotal_row + at.column, fit(at)); });
+    }
     const T first = samples[0], middle = samples[1];
     fetch(index + stride);
     const RowTerms terms = row_terms(op, each, weight, first, middle, turn ^= 1, team);

@@ -26,35 +26,40 @@ static bool is_in_phase(const NormBackward<T>& op) {
 
 // Returns the number of parts that it has summed into, or 0 if these rows need two passes.
 template <class T>
-static i64 in_one_pass(NormBackward<T> op, const Call& call) {
+static i64 in_one_pass(const NormBackward<T>& op, const Call& call) {
   constexpr int kThreads = kNormBackwardThreads, K = kNormBackwardHeld;
-  op.ahead = tune("T_AHEAD", 1);
   const bool whole =
       whole_chunks(op.width, op.x, op.weight.table, op.dy, op.dtotal, op.dx, op.partial);
-  const bool is_plain = op.weight.offset == 0.f && (sizeof(T) == 4 || !op.weight.table.is_fp32) &&
-                        !(op.x.strides.jumps || op.dy.strides.jumps || op.dtotal.strides.jumps);
   // Unaligned loads stall the kernel, which then pays only by saving a launch.
   if (!whole && !is_in_phase(op) && op.rows > 16 * op.parts) return 0;
-  const auto in_phase = [&](i64 teams) { return whole || teams < kChunk ? teams : teams & -kChunk; };
-  const auto loose = tune("T_INPHASE", 0) ? norm_backward_kernel<T, kLoose, true, true> : is_plain ? norm_backward_kernel<T, kLoose, true> : norm_backward_kernel<T, kLoose, false>;
+  const auto keeps_phase = [&](i64 teams) {
+    return op.width % kChunk == 0 || teams % kChunk == 0 || teams == op.rows;
+  };
+  const auto at_most = [&](i64 teams) { return keeps_phase(teams) || teams < kChunk ? teams : teams & -kChunk; };
+  const bool is_plain = op.weight.offset == 0.f && (sizeof(T) == 4 || !op.weight.table.is_fp32) &&
+                        !(op.x.strides.jumps || op.dy.strides.jumps || op.dtotal.strides.jumps);
+  const auto loose = [&](i64 teams) {
+    return is_plain && is_in_phase(op) && keeps_phase(teams) ? norm_backward_kernel<T, kLoose, true>
+                                                             : norm_backward_kernel<T, kLoose, false>;
+  };
 
   if (fits(op.width, K, kThreads)) {
-    const i64 parts = op.parts == op.rows ? op.parts : in_phase(op.parts);
+    const i64 parts = at_most(op.parts);
     dim3 block = row_geometry(op.rows, op.width, K, vendor::kWarp, kThreads).block;
     block.y = u32(lesser<i64>(block.y, ceil_div(op.rows, parts)));
-    launch(!whole     ? loose
+    launch(!whole     ? loose(parts)
            : is_plain ? norm_backward_kernel<T, kWhole, true>
                       : norm_backward_kernel<T, kWhole, false>,
            {parts, block}, op, call);
     return parts;
   }
-  const i64 team = tune("T_BTEAM", ceil_div(op.width, kThreads * K * kChunk));
-  const i64 at_once = teams_at_once(loose, team, kThreads, call);
+  const i64 team = ceil_div(op.width, kThreads * K * kChunk);
+  const i64 at_once = teams_at_once(norm_backward_kernel<T, kLoose, false>, team, kThreads, call);
   if (!at_once) return 0;
-  // Two turns of most of the GPU are quicker than one of half of it.
-  const int turns = 4 * in_phase(at_once) < 3 * at_once ? 2 : 1;
-  const i64 parts = in_phase(lesser<i64>(op.parts, tune("T_PARTS", turns * at_once)));
-  launch(loose, team_geometry(parts, op.width, K, int(team)), op, call);
+  // Three turns of most of the GPU are quicker than one of half of it.
+  const int turns = 4 * at_most(at_once) < 3 * at_once ? 3 : 1;
+  const i64 parts = at_most(lesser(op.parts, turns * at_once));
+  launch(loose(parts), team_geometry(parts, op.width, K, int(team)), op, call);
   return parts;
 }
 

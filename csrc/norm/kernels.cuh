@@ -68,13 +68,24 @@ __global__ void __launch_bounds__(kMaxThreads, R::kOverflows) norm_kernel(const 
   reduce_sum(sums, team);
 
   const Moments moments(op, guess[0], sums[0], sums[1]);
-  each([&](auto at, const Raw<T>& raw) {
-    const Floats weight = load_weight<T>(op.weight, at.column, at);
-    const Floats bias = load_or<T>(op.bias, at.column, at, 0.f);
+  const auto write = [&](auto at, const Raw<T>& raw, const Floats& weight, const Floats& bias) {
     Floats y = unpack(raw);
     at.each([&](int j) { y[j] = moments.normalize(y[j]) * weight[j] + bias[j]; });
     store(op.y + start + at.column, at, pack<T>(y));
-  });
+  };
+  // The usual case has no time to ask each chunk's tables what they hold.
+  const T *weight = static_cast<const T*>(op.weight.table.data), *bias = static_cast<const T*>(op.bias.data);
+  const bool are_in_t = !op.weight.table.is_fp32 && !op.bias.is_fp32 && sizeof(T) < sizeof(float);
+  if (!R::kOverflows && are_in_t && weight && op.weight.offset == 0.f) {
+    each([&](auto at, const Raw<T>& raw) {
+      const Raw<T> w = load(weight + at.column, at), b = bias ? load(bias + at.column, at) : Raw<T>{};
+      write(at, raw, unpack(w), unpack(b));
+    });
+  } else {
+    each([&](auto at, const Raw<T>& raw) {
+      write(at, raw, load_weight<T>(op.weight, at.column, at), load_or<T>(op.bias, at.column, at, 0.f));
+    });
+  }
 }
 
 }  // namespace dsops::gpu

@@ -40,7 +40,6 @@ struct NormBackward {
   i64 parts, rows, width;
   float eps;
   bool center;
-  int ahead;
 };
 
 template <class T>

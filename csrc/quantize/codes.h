@@ -14,7 +14,7 @@ static Layout read_layout(Args& args, i64 rows) {
   }
   const i64 groups = width ? ceil_div(width, size) : 0;
   return {rows, width, size, groups, divisor(groups), format == kInt4 ? 4 : 8,
-          format == kFp8};
+          format == kFp8, groups * size == width};
 }
 
 // Reads the layout, the codes and the scales.

@@ -103,10 +103,10 @@ void run(const Quantizer<T, P>& op, const Call& call) {
     parallel(call, work, [&](auto isa, Task task) {
       for (i64 index = task.begin; index < task.end; ++index) {
         const Group group = layout.group(index);
-        const float* x = widen(isa, layout.start(op.x, index, group), task.buffer(0), group.size);
+        const float* x = widen(isa, op.start(op.x, index, group), task.buffer(0), group.size);
         if constexpr (P == kSwiglu) {
           const float* up =
-              widen(isa, layout.start(op.other, index, group), task.buffer(2), group.size);
+              widen(isa, op.start(op.other, index, group), task.buffer(2), group.size);
           x = rounded<T>(isa, task, group.size, [=](i64 i) { return silu(x[i]) * up[i]; });
         }
         encode(op, index, group, x, task.buffer(2));

@@ -7,12 +7,14 @@ namespace dsops {
 DSOPS_EXPORT(quantize, "x") {
   Quantize<T> op{args.input<T>("x")};
   op.seed = args.seed();
+  op.is_dense = op.x.strides.are_dense(args.width());
   read_codes(args, op, args.rows(), true);
   args.launch(op);
 }
 
 DSOPS_EXPORT(swiglu_quantize, "gate") {
   SwigluQuantize<T> op{args.input<T>("gate"), args.input<T>("up")};
+  op.is_dense = op.x.strides.are_dense(args.width()) && op.other.strides.are_dense(args.width());
   read_codes(args, op, args.rows(), false);
   args.launch(op);
 }

@@ -20,7 +20,7 @@ void run(const Quantizer<T, P>& op, const Call& call) {
     launch(add_rms_norm_kernel<T, kPart>, rows, op, call);
   }
   const auto groups = [&](int held, int least_lanes = 1) {
-    return row_geometry(layout.groups(), layout.group_size, held, least_lanes, tune("T_QBLOCK", 64));
+    return row_geometry(layout.groups(), layout.group_size, held, least_lanes);
   };
   const bool is_held = fits(layout.group_size, kHeld<T>);
   if (is_held && aligned && whole_chunks(layout.group_size)) {
@@ -28,7 +28,6 @@ void run(const Quantizer<T, P>& op, const Call& call) {
   }
   if constexpr (P == kInput) {
     if (is_held && layout.bits == 8 && !op.seed) {
-      if (tune("T_Q", 0) == 1) return launch(quantize_kernel<T, P, Row<kLoose, 2, 0, 2>>, groups(2, 8), op, call);
       return launch(quantize_kernel<T, P, CutGroup<T>>, groups(kHeld<T>, kCutGroupLanes), op, call);
     }
   }

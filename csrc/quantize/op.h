@@ -22,12 +22,13 @@ struct Layout {
   Divisor by_row;  // of a group's index
   int bits;
   bool floating;  // the codes are fp8 e4m3, not integers
+  bool is_even;   // no group is short
 
   DSOPS_FN i64 groups() const { return rows * groups_per_row; }
   DSOPS_FN i64 bytes(i64 elements) const { return bits == 8 ? elements : (elements + 1) >> 1; }
 
   DSOPS_FN Group group(i64 index) const {
-    if (groups_per_row * group_size == width) {  // the usual case needs no division
+    if (is_even) {  // the usual case needs no division
       return {group_size, index * group_size, index * bytes(group_size)};
     }
     const i64 row = by_row.divide(index), column = (index - row * groups_per_row) * group_size;
@@ -35,10 +36,9 @@ struct Layout {
             row * bytes(width) + bytes(column)};
   }
 
-  // Where a group starts in an input.
+  // Where a group starts in an input that has gaps.
   template <class T>
   DSOPS_FN const T* start(const Rows<T>& rows, i64 index, const Group& group) const {
-    if (rows.strides.are_dense(width)) return rows.data + group.element;
     const i64 row = by_row.divide(index);
     return rows[row] + (group.element - row * width);
   }
@@ -63,7 +63,11 @@ struct Quantizer {
   float *scale, *offset;  // offset is null for symmetric, which is all that they have too
   float eps;
   Layout layout;
+  bool is_dense;  // of both inputs
 
+  DSOPS_FN const T* start(const Rows<T>& rows, i64 index, const Group& group) const {
+    return is_dense ? rows.data + group.element : layout.start(rows, index, group);
+  }
   DSOPS_FN bool is_stochastic() const { return P == kInput && seed; }
   DSOPS_FN bool is_symmetric() const { return P != kInput || !offset; }
 };

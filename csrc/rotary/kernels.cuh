@@ -16,7 +16,8 @@ struct RotaryGrid {
   i64 first_blocks;  // those of the first part
 };
 
-template <class T, Fit F>
+// Without PerColumn, the op must not be.
+template <class T, Fit F, bool PerColumn>
 __global__ void __launch_bounds__(kRotaryThreads) rotary_kernel(const RotaryGrid<T> grid) {
   vendor::wait_for_earlier_kernels();
   const Rotary<T>& op = grid.op;
@@ -51,12 +52,12 @@ __global__ void __launch_bounds__(kRotaryThreads) rotary_kernel(const RotaryGrid
     const Span<F> span = leading<F>(op.pairs - pair);
     Floats cos = filled(not_a_number()), sin = cos;
     const i64 cos_start = part.cos.strides(at) + pair, sin_start = part.sin.strides(at) + pair;
-    const auto read_angles = [&](int which) {
+    const auto read_angles = [&](i64 cos_offset, i64 sin_offset) {
       if (at < 0) return;
-      cos = load_table<T>(part.cos.table, cos_start + op.cos_start(which), span);
-      sin = load_table<T>(part.sin.table, sin_start + op.sin_start(which), span);
+      cos = load_table<T>(part.cos.table, cos_start + cos_offset, span);
+      sin = load_table<T>(part.sin.table, sin_start + sin_offset, span);
     };
-    read_angles(0);
+    read_angles(0, PerColumn ? op.sin_start(0) : 0);
     Floats a = unpack(low), b = unpack(high);
     if (op.interleaved) {
       for_chunk([&](int j) {
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(kRotaryThreads) rotary_kernel(const RotaryGrid
       Floats turned;
       for_chunk([&](int j) { turned[j] = a[j] * cos[j] - b[j] * (op.sign * sin[j]); });
       low = pack<T>(turned);
-      if (op.per_column) read_angles(1);
+      if (PerColumn && op.per_column) read_angles(op.cos_start(1), op.sin_start(1));
       for_chunk([&](int j) { b[j] = a[j] * (op.sign * sin[j]) + b[j] * cos[j]; });
     }
     high = pack<T>(b);

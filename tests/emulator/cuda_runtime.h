@@ -9,6 +9,7 @@
 #include <cstring>
 #include <functional>
 #include <mutex>
+#include <vector>
 
 #define __CUDACC__
 #define CUDART_VERSION 13000
@@ -56,6 +57,7 @@ inline Barrier cluster, blocks[kMostThreads / kMostInBlock], warps[kMostThreads 
 inline int thread, team;  // `thread` counts through the cluster, as if its blocks were full
 inline bool has_moved;
 inline std::function<void()> body;
+inline std::vector<char> shared_bytes;
 inline std::mutex one_launch;
 
 // Saves x86-64's preserved registers and stack at *from, and resumes what was saved at `to`.
@@ -130,11 +132,12 @@ inline void run_cluster(unsigned first_block, int threads) {
 }
 
 template <class Op>
-int launch(void (*kernel)(Op), const Op& op, dim3 grid, dim3 size, int blocks_in_cluster = 1) {
+int launch(void (*kernel)(Op), const Op& op, dim3 grid, dim3 size, int shared, int blocks_in_cluster = 1) {
   const std::lock_guard<std::mutex> lock(one_launch);
   if (!grid.x || size.x * size.y - 1 >= kMostInBlock || sizeof op > 4096) return 1;
   if (grid.x % blocks_in_cluster) return 1;
   gridDim = grid, blockDim = size, team = blocks_in_cluster;
+  shared_bytes.assign(shared, -1);
   body = [&] { kernel(op); };
   for (unsigned first = 0; first < grid.x; first += team) run_cluster(first, size.x * size.y);
   return 0;
@@ -171,15 +174,18 @@ struct cudaLaunchAttribute {
 };
 struct cudaLaunchConfig_t {
   dim3 grid, block;
-  int shared_bytes;
+  size_t shared_bytes;
   cudaStream_t stream;
   cudaLaunchAttribute* ways;
   unsigned count;
 };
 #define cudaFuncGetAttributes(...) 0
+#define cudaFuncSetAttribute(...) 0
+#define cudaDeviceGetAttribute(shared_bytes, ...) (*shared_bytes = 99 * 1024, 0)
 #define cudaOccupancyMaxActiveClusters(count, ...) (*count = 15, 0)
 // `kernel` and `op` are the caller's, which still have their types.
-#define cudaLaunchKernel(function, grid, block, ...) emulator::launch(kernel, op, grid, block)
+#define cudaLaunchKernel(function, grid, block, arguments, shared, ...) \
+  emulator::launch(kernel, op, grid, block, shared)
 #define cudaLaunchKernelExC(config, ...)                         \
-  emulator::launch(kernel, op, (config)->grid, (config)->block, \
+  emulator::launch(kernel, op, (config)->grid, (config)->block, (config)->shared_bytes, \
                    (config)->count > 1 ? (config)->ways[1].val.clusterDim.x : 1)

@@ -33,6 +33,8 @@ dependencies:
   - pytest
   - hypothesis
   - safetensors
+  - transformers
+  - peft
   - mypy
   - ruff
   - jinja2

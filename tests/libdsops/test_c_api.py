@@ -20,6 +20,7 @@ from op_builder.build import CSRC
 from support import ROOT, run
 
 LIBRARY = Path(dsops.__file__).parent / "lib/libdsops_cpu.so.0"
+KERNELS = [name for name, op in OPS.items() if op.kernel == ""]
 
 
 def test_a_c_program_runs_a_norm_with_no_python(tmp_path):
@@ -39,7 +40,7 @@ def test_a_c_program_runs_a_norm_with_no_python(tmp_path):
 def test_the_table_the_library_and_the_manifest_have_the_same_ops():
     modules = tomli.loads((ROOT / "recipe-gen.toml").read_text())["modules"]
     (declared,) = (module for module in modules if module.get("output") == "libdsops")
-    assert declared["functions"] == [f"dsops_{name}_{{dtype}}" for name in sorted([*OPS, "adamw"])]
+    assert declared["functions"] == [f"dsops_{name}_{{dtype}}" for name in sorted([*KERNELS, "adamw"])]
     assert declared["dtypes"] == list(_launch.DTYPES.values())
     with LIBRARY.open("rb") as file:
         symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
@@ -56,13 +57,13 @@ def test_the_selftest_launches_every_op(monkeypatch):
     for label, check in _selftest.checks("cpu"):
         if "fp32, width 77" in label:
             check()
-    assert launched == set(OPS)
+    assert launched == {name for name, op in OPS.items() if op.kernel is not None}
 
 
 def test_the_manual_names_each_argument_of_each_forward_op():
     rows = re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / "docs/libdsops.md").read_text(), re.M)
     documented = {name: set(re.findall(r"`(\w+)`", row)) for name, row in rows if name in OPS}
-    assert set(documented) == {name for name in OPS if not name.endswith("_backward")}
+    assert set(documented) == {name for name in KERNELS if not name.endswith("_backward")}
     for name, words in documented.items():
         op = OPS[name]
         passed = [a.name for a in (*op.arguments, *op.outputs) if getattr(a, "number", True)]

@@ -14,6 +14,8 @@ from torch import nn
 import dsops
 from dsops import _plans
 
+FAMILIES_WITH_PLAIN_BLOCKS = ("llama", "mistral", "qwen2", "qwen3", "gemma")
+
 
 @pytest.fixture
 def launched(monkeypatch):
@@ -33,7 +35,8 @@ def test_the_report_is_what_runs(family, device, launched):
     ops = {text.partition(",")[0] for text in report.replaced.values()}
     gate = "geglu" if "gemma" in family else "swiglu"
     expected = {"layer_norm", "bias_gelu"} if family == "gpt2" else {"rms_norm", "rotary_qk", gate}
-    assert ops == expected | {"linear_cross_entropy", "logits that are computed when read"}
+    assert ("add_rms_norm" in ops) == ("add_norm" in launched) == (family in FAMILIES_WITH_PLAIN_BLOCKS)
+    assert ops - {"add_rms_norm"} == expected | {"linear_cross_entropy", "logits that are computed when read"}
     assert {"norm" if "norm" in op else op for op in expected} <= set(launched)
     assert "cross_entropy" not in launched and "cross_entropy_backward" in launched
     assert family == "gpt2" or not report.left
@@ -143,6 +146,22 @@ def test_an_unknown_variant_is_left_with_a_reason(name, variant):
     assert "model.layers.1.mlp" in report.replaced
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda f: lambda self, x, **given: f(self, x, **given) * 0.5,
+        lambda f: lambda self, x, **given: f(self, x, **given | {"attention_mask": None}),
+        lambda f: lambda self, x, skip=False, **given: x if skip else f(self, x, skip=skip, **given),
+    ],
+    ids=["a factor", "another mask", "a switch"],
+)
+def test_an_unknown_block_keeps_its_code(forward):
+    block = (model := model_of("llama")).model.layers[0]
+    block.__class__ = type("Block", (type(block),), {"forward": forward(type(block).forward)})
+    replaced = dsops.patch(model).replaced
+    assert "model.layers.0" not in replaced and "model.layers.1" in replaced
+
+
 def test_a_norm_is_known_by_what_it_does():
     class Odd(nn.Module):
         def __init__(self, inside):
@@ -165,6 +184,7 @@ def test_later_changes_and_hooks_take_effect():
         first, second = model.model.layers
         model.model.norm.variance_epsilon, first.mlp.act_fn = 0.5, nn.ReLU()
         second.mlp.up_proj.register_forward_hook(lambda *a: seen.append(a[2].shape) or a[2] * 2)
+        second.post_attention_layernorm.register_forward_hook(lambda *a: -a[2])
         model.lm_head.register_forward_hook(lambda *a: a[2] + torch.arange(211) / 50)
     assert_same(*(results(model, batch_of()) for model in models))
     assert len(seen) == 2
@@ -298,6 +318,14 @@ def test_torch_compile(family, device, launched):
     torch.compiler.reset()
     assert_same(results(torch.compile(model, fullgraph=True, backend="aot_eager"), batch), results(twin, batch))
     assert {"norm", "bias_gelu" if family == "gpt2" else "rotary_qk"} <= set(launched)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["llama", "gemma", "phi3"])
+def test_decoding_on_cuda_launches_one_kernel_for_a_gate(family, launched):
+    with torch.no_grad():
+        assert_same(*([m(torch.full((2, 1), 7, device="cuda")).logits] for m in pair(family, "cuda")))
+    assert launched.count("gated_linear") == 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

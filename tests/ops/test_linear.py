@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import dsops
 from dsops import _linear
-from dsops._selftest.models import check_linear
+from dsops._selftest.models import check_linear, check_projections
 
 SCHEMES = [("int4", True), ("int4", False), ("int8", True), ("int8", False), ("fp8", True)]
 
@@ -41,11 +41,13 @@ def test_any_shape(rows, features, width, scheme, group, path, dtype, device):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(
-    ("rows", "features", "width"), [(1, 40, 4352), (3, 6150, 288), (16, 12300, 64), (40, 6200, 160)]
+    ("rows", "features", "width"), [(1, 40, 4352), (3, 6150, 288), (16, 12300, 64), (30, 6200, 160), (70, 6200, 96)]
 )
-def test_each_way_to_share_out_a_block(rows, features, width, scheme, path, device):
+@pytest.mark.parametrize("group", [32, 128])
+def test_each_way_to_share_out_a_block(rows, features, width, group, scheme, device, monkeypatch):
+    monkeypatch.setattr(_linear, "_most_rows", lambda a: 10**6)
     x = torch.randn(rows, width, device=device).bfloat16()
-    check_linear(x, *layer(features, width, scheme, 32, torch.bfloat16, device))
+    check_linear(x, *layer(features, width, scheme, group, torch.bfloat16, device))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -54,6 +56,13 @@ def test_an_identity_gives_the_weights(scheme, path, dtype, device):
     y, weight = dsops.linear(torch.eye(64, device=device).to(dtype), q), dsops.dequantize(q)
     limit = 2 * torch.finfo(dtype).eps * weight.abs().amax(1, keepdim=True)
     assert ((y.T - weight).abs() <= limit).all()
+
+
+@given(rows=st.integers(1, 9), features=st.integers(8, 40), width=st.integers(1, 1200))
+def test_a_gate_with_its_projections(rows, features, width, dtype, device):
+    torch.manual_seed(0)
+    x, weights = torch.randn(rows, width + 1), torch.randn(2, features, width) / width**0.5
+    check_projections(x.to(device, dtype)[:, 1:], *weights.to(device, dtype))
 
 
 def test_views_and_other_dtypes(path, device):

@@ -1,6 +1,5 @@
 """A linear layer with a quantized weight."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +31,7 @@ def _most_rows(a: Args) -> int:
     has_tensor_cores = not torch.version.hip and torch.cuda.get_device_capability(a.x.device) >= (8, 0)
     width, lane = a.x.shape[-1], 32 if a.format == "int4" else 16
     suits = a.x.dtype != torch.float32 and width % lane == min(a.group_size, width) % lane == 0
-    return int(os.environ.get("T_MOST", 128)) if has_tensor_cores and suits else 4
+    return 128 if has_tensor_cores and suits and len(a.data) >= 32 else 4
 
 
 def _for_many_rows(a: Args) -> Tensor | None:
@@ -75,7 +74,7 @@ _linear: Callable[..., Tensor] = define(
     Op(
         "linear",
         (
-            leading("x"),
+            leading("x")._replace(layout="dense"),
             per_column("bias")._replace(shape=lambda a: a.data.shape[:1], axes=lambda a: {}),
             *(part._replace(axes=lambda a: {}) for part in codes(_weight_shape)),
             *LAYOUT,

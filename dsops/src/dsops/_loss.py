@@ -1,6 +1,5 @@
 """Cross entropy, of logits or of a linear layer whose logits are never held all at once."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,7 +60,7 @@ _cross_entropy: Callable[..., Tensor] = define(_FORWARD)
 
 def _rows_at_once(x: Tensor, classes: int) -> int:
     """Each chunk passes over all of dweight, so they are few, and fill a GPU's tiles."""
-    most = (int(os.environ.get("T_CHUNK", 2**29)) if x.is_cuda else 2**24) // classes
+    most = (2**29 if x.is_cuda else 2**24) // classes
     chunks = max(-(-len(x) // max(most, 256)), 4)
     return max(-(-len(x) // (128 * chunks)), 1) * 128
 
@@ -75,7 +74,7 @@ def _in_chunks(a: Args, dloss: Tensor | None, wanted: Sequence[bool]) -> tuple[T
     loss = x.new_empty(len(x), dtype=torch.float32)
     dloss = torch.ones_like(loss) if dloss is None else dloss.reshape(-1).contiguous()
     dx = x.new_empty(x.shape if wanted[0] else 0)
-    dweight = loss.new_empty(weight.shape if wanted[1] else 0, dtype=dtype if os.environ.get("T_HALF") else None)
+    dweight = loss.new_empty(weight.shape if wanted[1] else 0)
     dbias = loss.new_zeros(len(weight) if wanted[2] else 0)
     step = _rows_at_once(x, len(weight))
     buffer = x.new_empty(min(step, len(x)), len(weight))

@@ -73,7 +73,7 @@ norm: Callable[..., Tensor] = define(
         gradient=Gradient(lambda y, *args: _saved(*args), _backward),
     )
 )
-_add_norm: Callable[..., tuple[Tensor, Tensor]] = define(
+add_norm: Callable[..., tuple[Tensor, Tensor]] = define(
     Op(
         "add_norm",
         (leading("x"), Input("residual"), *_PARAMETERS, *_OPTIONS),
@@ -118,7 +118,7 @@ def add_layer_norm(
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns (layer_norm(total), total), where total = x + residual."""
-    return _add_norm(x, residual, weight, bias, *_options(eps, True, weight_offset))
+    return add_norm(x, residual, weight, bias, *_options(eps, True, weight_offset))
 
 
 def add_rms_norm(
@@ -129,4 +129,4 @@ def add_rms_norm(
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns (rms_norm(total), total), where total = x + residual."""
-    return _add_norm(x, residual, weight, None, *_options(eps, False, weight_offset))
+    return add_norm(x, residual, weight, None, *_options(eps, False, weight_offset))

@@ -60,6 +60,10 @@ def empty(first: Tensor, spec: Spec) -> Tensor:
 def follow(plan: Plan, first: Tensor, addresses: list[int]) -> Any:
     """The output, or a tuple of them with None for those that are absent."""
     kernel, gpu, arrays, outputs = plan
+    if len(arrays) == 1 and arrays[0] is not None:  # most calls, in which each microsecond shows
+        addresses.append((output := empty(first, arrays[0])).data_ptr())
+        invoke(kernel, gpu, addresses)
+        return output
     made: list[Tensor | None] = []
     for spec in arrays:
         if spec is None:

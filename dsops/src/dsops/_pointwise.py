@@ -1,7 +1,7 @@
 """Activations and dropout."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,29 +52,6 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def geglu(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
     """gelu(gate) * up. `approximate` is "tanh" or "none", as in torch."""
     return _geglu(gate, up, _is_erf(approximate))
-
-
-class Gate(NamedTuple):
-    forward: Callable[[Tensor, Tensor], Tensor]
-    backward_and_forward: Callable[..., Any]  # of gate, up and dy: dgate, dup and y
-
-
-def _with_result(name: str, *options: Option) -> Callable[..., Any]:
-    arguments = (leading("gate"), Input("up"), Input("dy"), *options)
-    outputs = (Output("dgate"), Output("dup"), Output("y"))
-    return _define(Op(f"{name}_again_backward", arguments, outputs, kernel=f"{name}_backward"))
-
-
-def _gelu_gate(erf: bool) -> Gate:
-    return Gate(lambda gate, up: _geglu(gate, up, erf), lambda *args: _geglu_again(*args, erf))
-
-
-_geglu_again = _with_result("geglu", _ERF)
-GATES = {
-    "swiglu": Gate(_swiglu, _with_result("swiglu")),
-    "geglu, tanh": _gelu_gate(False),
-    "geglu, exact": _gelu_gate(True),
-}
 
 
 def _column_sums(dx: Tensor, dtype: torch.dtype) -> Tensor:

@@ -73,8 +73,6 @@ def quantize_model(
 
     `skip` names modules to leave, and by default is the output layer. Tied weights are always left.
     """
-    from tqdm.auto import tqdm
-
     check_model(model)
     if _weight_of(model) is not None:
         raise TypeError("model is itself a layer. Use dsops.nn.QuantizedLinear.from_weight.")
@@ -88,10 +86,14 @@ def quantize_model(
     for parent in model.modules():
         for key, child in parent._modules.items():
             places.setdefault(id(child), []).append((parent, key))
-    for name in tqdm(names, "Quantizing", unit="layer", disable=not progress):
-        layer: Any = model.get_submodule(name)
-        q = quantize(_weight_of(layer), format, group_size, symmetric, search=search)  # type: ignore[arg-type]
-        replacement = QuantizedLinear.from_weight(q, layer.bias).train(layer.training)
-        for parent, key in places[id(layer)]:
-            setattr(parent, key, replacement)
+    # This is tqdm's bar if that is installed, and otherwise torch's own.
+    with torch.hub.tqdm(total=len(names), unit="layer", disable=not progress) as bar:  # type: ignore[attr-defined]
+        for name in names:
+            layer: Any = model.get_submodule(name)
+            weight = _weight_of(layer)
+            q = quantize(weight, format, group_size, symmetric, search=search)
+            replacement = QuantizedLinear.from_weight(q, layer.bias).train(layer.training)
+            for parent, key in places[id(layer)]:
+                setattr(parent, key, replacement)
+            bar.update(1)
     return model

@@ -13,6 +13,7 @@ inline u32 cluster_size() { return emulator::team; }
 inline u32 cluster_rank() { return blockIdx.x % emulator::team; }
 inline u32 cluster_index() { return blockIdx.x / emulator::team; }
 inline u32 cluster_count() { return gridDim.x / emulator::team; }
+inline void prefetch_range(const void*, const void*) {}
 inline void open_mail(u64 (&)[2]) {}
 
 inline void exchange_mail(Letter own, Letter* tray, u64 (&)[2], int) {

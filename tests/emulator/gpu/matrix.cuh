@@ -41,11 +41,20 @@ inline u32 pick_bytes(u32 a, u32 b, u32 picks) {
   return low_bytes(byte(0), byte(1), byte(2), byte(3));
 }
 
+template <class T>
+T kept(T x) {
+  return x;
+}
+
+inline void* shared_memory() { return emulator::shared_bytes.data(); }
+
 inline void start_copy(void* to, const void* from, bool exists) {
   using Bytes = gpu::Raw<u8, 16>;
   *static_cast<Bytes*>(to) = exists ? *static_cast<const Bytes*>(from) : Bytes{};
 }
 
-inline void finish_copies() {}
+inline void start_copy(float* to, const float* from) { *to = *from; }
+inline void end_batch_of_copies() {}
+inline void finish_copies(int) {}
 
 }  // namespace dsops::vendor

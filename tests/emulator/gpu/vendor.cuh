@@ -14,6 +14,10 @@ inline void wait_for_earlier_kernels() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_to_l2(const void*) {}
 inline int multiprocessors() { return 1; }
+inline void store_four(u32* to, const u32* words) {
+  if (u64(to) % 16) __builtin_trap();
+  std::memcpy(to, words, 16);
+}
 inline void forget(u32&) {}
 inline float shuffle(float x, int lane) { return emulator::shuffle(x, lane); }
 inline float shuffle_xor(float x, int mask) { return shuffle(x, emulator::thread % kWarp ^ mask); }

@@ -5,10 +5,10 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
-from dsops import _autocast, _reference
-from dsops._norm import norm as _norm
+from dsops import _autocast, _norm, _reference
 from dsops._patch import probe
 from dsops._patch.swap import Replacement, is_servable
 from dsops._pointwise import bias_gelu
@@ -20,19 +20,34 @@ def _eps(value: float | None) -> float:
     return torch.finfo(torch.float32).eps if value is None else float(value)
 
 
-def _norm_methods(original: Any, eps: str, center: bool, offset: float) -> dict[str, Any]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # FSDP and functional_call put other things in the parameters' places.
-        x, weight = args[0] if len(args) == 1 and not kwargs else None, self.weight
-        bias = self.bias if "bias" in self._parameters or "bias" in self.__dict__ else None
+def _norm_methods(original: Any, eps: str, center: bool, offset: float, has_bias: bool) -> dict[str, Any]:
+    def arguments(self: Any, x: Any) -> tuple[Any, ...] | None:
+        """The op's after x, if it gives what the module would."""
+        own = self._parameters  # Module.__getattr__ is slow, and needed only for FSDP's views
+        weight = own["weight"] if "weight" in own else self.weight
+        bias = own["bias"] if "bias" in own else self.bias if has_bias else None
+        if not is_servable(x) or x.shape[-1] != weight.shape[0]:
+            return None
         # With mixed dtypes, and for torch's layer norm under autocast, the result may be wider.
-        if is_servable(x) and x.dtype is weight.dtype and x.shape[-1:] == weight.shape:
-            is_widened = center and x.dtype is not torch.float32 and _autocast.is_on(x)
-            if not is_widened and (bias is None or bias.dtype is x.dtype):
-                return _norm(x, weight, bias, _eps(getattr(self, eps)), center, offset)
+        dtype = x.dtype
+        if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
+            return None
+        if center and dtype is not torch.float32 and _autocast.is_on(x):
+            return None
+        return weight, bias, _eps(getattr(self, eps)), center, offset
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and (others := arguments(self, args[0])):
+            return _norm.norm(args[0], *others)
         return original.forward(self, *args, **kwargs)
 
-    return {"forward": forward}
+    def add(self: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of their sum, and that sum."""
+        if x.dtype is residual.dtype and x.shape == residual.shape and (others := arguments(self, x)):
+            return _norm.add_norm(x, residual, *others)
+        return self.forward(total := residual + x), total
+
+    return {"forward": forward, "_dsops_add": add}
 
 
 def norm(module: Module) -> dict[Module, Replacement] | None:
@@ -59,7 +74,7 @@ def norm(module: Module) -> dict[Module, Replacement] | None:
                 found, _ = probe.matching(call, found, [x], list(given.values()))
     center, offset = next(iter(found))
     ops = ("layer_norm" if center else "rms_norm") + ", with 1 + weight" * bool(offset)
-    return {module: Replacement(ops, _norm_methods, (eps, center, offset))}
+    return {module: Replacement(ops, _norm_methods, (eps, center, offset, "bias" in own))}
 
 
 def _activation_methods(original: Any, approximate: str) -> dict[str, Any]:

@@ -2,20 +2,20 @@
 
 import functools
 import itertools
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module, functional
+from torch.nn import Linear, Module, Parameter, functional
 
 from dsops import _autocast, _reference, _watchers
 from dsops._patch import probe
 from dsops._patch.swap import Replacement, is_servable, is_unobserved, own_class
-from dsops._pointwise import GATES
+from dsops._gates import GATES
 
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"))
+_FEW_ROWS = 2
 _REFERENCES: dict[str, Callable[..., Tensor]] = {
     "swiglu": _reference.swiglu,
     "geglu, tanh": _reference.geglu,
@@ -48,7 +48,7 @@ class _Lean(torch.autograd.Function):
 
 def _lean_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None:
     """x and the three weights, if `_Lean` saves memory here and nothing can tell it from the modules."""
-    if os.environ.get("T_NOLEAN") or _watchers.is_compiling() or _saving_hooks(False) or not x.numel():
+    if _watchers.is_compiling() or _saving_hooks(False) or not x.numel():
         return None
     if not all(type(p) is Linear and p.bias is None and is_unobserved(p) for p in projections):
         return None
@@ -59,10 +59,32 @@ def _lean_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None
     return (x, *weights) if len(weights) == 3 else (x, *weights[0].chunk(2), weights[1])
 
 
-def _through(gated: Callable[..., Tensor], projections: list[Any], x: Tensor) -> Any:
-    if len(projections) == 3:
-        return projections[2](gated(projections[0](x), projections[1](x)))
-    return projections[1](gated(*projections[0](x).chunk(2, -1)))
+def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | None:
+    """Those of the gate and of up, if x has so few rows that launches cost more than products."""
+    if not x.is_cuda or _watchers.is_compiling() or x.numel() > _FEW_ROWS * x.shape[-1] or _autocast.is_on(x):
+        return None
+    weights = []
+    for layer in projections[:-1]:
+        own = layer._parameters
+        if type(layer) is not Linear or own.get("bias", 0) is not None or not is_unobserved(layer):
+            return None
+        if type(weight := own.get("weight")) is not Parameter or not weight.is_contiguous():
+            return None
+        weights.append(weight)
+    return weights if len(weights) == 2 else weights[0].chunk(2)
+
+
+def _project(layer: Any, x: Tensor) -> Any:
+    """Decoding waits for the host, and a module's call takes a fifth of a small product's time."""
+    if type(layer) is Linear and len(own := layer._parameters) == 2 and is_unobserved(layer):
+        return functional.linear(x, own["weight"], own["bias"])
+    return layer(x)
+
+
+def _through(gated: Callable[..., Tensor], layers: list[Any], x: Tensor) -> Any:
+    if len(layers) == 3:
+        return _project(layers[2], gated(_project(layers[0], x), _project(layers[1], x)))
+    return _project(layers[1], gated(*_project(layers[0], x).chunk(2, -1)))
 
 
 def _methods(original: Any, kind: str, names: tuple[str, ...], skipped: Any) -> dict[str, Any]:
@@ -75,7 +97,10 @@ def _methods(original: Any, kind: str, names: tuple[str, ...], skipped: Any) -> 
         if not is_served:
             return original.forward(self, *args, **kwargs)
         projections = [children[name] for name in names]
-        if torch.is_grad_enabled() and (inputs := _lean_inputs(args[0], projections)):
+        if not torch.is_grad_enabled():
+            if weights := _decoding_weights(args[0], projections):
+                return _project(projections[-1], GATES[kind].with_projections(args[0], *weights))
+        elif inputs := _lean_inputs(args[0], projections):
             return _Lean.apply(kind, *inputs)
         return _through(GATES[kind].forward, projections, args[0])
 
@@ -83,7 +108,7 @@ def _methods(original: Any, kind: str, names: tuple[str, ...], skipped: Any) -> 
 
 
 def _projection(columns: int, features: int) -> Module:
-    layer = Linear(columns, features, device="cpu", dtype=torch.float32)
+    layer = Linear(columns, features, device="cpu", dtype=probe.DTYPE)
     layer.weight.data.normal_(std=columns**-0.5)
     return layer
 

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Key = TypeVar("Key")
+DTYPE = torch.float32  # whatever the default is
 
 # Samples cannot rule out a clamp, a branch on values or a rare random change. So besides views and
 # casts, only these ops may take part: what they make of some inputs shows what they make of all.
@@ -49,7 +50,7 @@ def isolated() -> Iterator[None]:
 
 def sample(*shape: int, size: float = 1.0) -> Tensor:
     """Not centred, which tells a layer norm from an RMS norm."""
-    return ((torch.randn(shape, dtype=torch.float32, device="cpu") + 0.5) * size).requires_grad_()
+    return ((torch.randn(shape, dtype=DTYPE, device="cpu") + 0.5) * size).requires_grad_()
 
 
 def calls(module: Module, **members: Mapping[str, Any]) -> Iterator[Callable[..., Any]]:

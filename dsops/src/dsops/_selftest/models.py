@@ -9,7 +9,7 @@ from torch import Tensor
 
 import dsops
 from dsops import _reference
-from dsops._pointwise import GATES
+from dsops._gates import GATES
 from dsops._quantized import FORMATS
 from dsops._rotary import rotary_per_column
 from dsops._selftest.compare import TOLERANCE, in_float64, outputs_and_gradients, within
@@ -63,6 +63,13 @@ def _check_gates(gate: Tensor, up: Tensor, dy: Tensor) -> None:
         torch.testing.assert_close(kernels.backward_and_forward(gate, up, dy), expected)
 
 
+def check_projections(x: Tensor, gate: Tensor, up: Tensor) -> None:
+    for kernels in GATES.values():
+        exact = kernels.forward(*((x.double() @ w.double().T).float() for w in (gate, up))).double()
+        limit = TOLERANCE[x.dtype] * exact.abs() + _FP32 * exact.abs().max()
+        within(0, kernels.with_projections(x, gate, up), exact, limit)
+
+
 def _check_rotary(q: Tensor, cos: Tensor, sin: Tensor) -> None:
     def with_angles(function: Any) -> Any:
         return lambda q, k: function(q, k, cos.to(q.dtype), sin.to(q.dtype), False)
@@ -92,5 +99,6 @@ def checks(width: int, dtype: torch.dtype, device: str) -> Iterator[tuple[str, C
         yield f"linear, {format}", partial(check_linear, x[0, :3], q, bias)
     yield "linear, many rows", partial(check_linear, rand(300, width), q, bias)
     yield "gates, with their results", partial(_check_gates, *rand(3, 4, width))
+    yield "gates, with their projections", partial(check_projections, x, weight, weight.flip(0))
     angles = rand(2, 2, 3, width // 4 * 2)
     yield "rotary_qk, by column", partial(_check_rotary, rand(2, 3, 4, width), *angles)

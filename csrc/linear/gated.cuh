@@ -1,0 +1,44 @@
+// A warp takes one feature of a few rows.
+#pragma once
+
+#include "linear/plain.cuh"
+
+namespace dsops::gpu {
+
+template <class T>
+__global__ void __launch_bounds__(kPlainWarps* vendor::kWarp) gated_linear_kernel(const GatedLinear<T> op) {
+  vendor::wait_for_earlier_kernels();
+  const PlainShare share(op.rows);
+  const bool exists = share.feature < op.features;
+  const T *gate = op.gate + share.feature * op.width, *up = op.up + share.feature * op.width;
+  const T* x[kPlainRows];
+#pragma unroll
+  for (int row = 0; row < kPlainRows; ++row) x[row] = op.x[share.first_row + row];
+
+  struct Weights {
+    Raw<T> gate, up;
+  };
+  float sums[2 * kPlainRows] = {};
+  const auto fetch = [&](auto at) {
+    return Weights{load(gate + at.column, at), load(up + at.column, at)};
+  };
+  Row<kPart, 0, 2>(exists ? op.width : 0).each_beyond(fetch, [&](auto at, const Weights& weights) {
+    const Floats g = unpack(weights.gate), u = unpack(weights.up);
+#pragma unroll
+    for (int row = 0; row < kPlainRows; ++row) {
+      if (row >= share.rows) break;
+      const Floats v = unpack(load(x[row] + at.column, at));
+      for_chunk([&](int j) { sums[2 * row] += g[j] * v[j], sums[2 * row + 1] += u[j] * v[j]; });
+    }
+  });
+  reduce_lanes(sums, vendor::kWarp, Sum{});
+  float of_gate = 0.f, of_up = 0.f;
+#pragma unroll
+  for (int row = 0; row < kPlainRows; ++row) {
+    if (row == threadIdx.x) of_gate = sums[2 * row], of_up = sums[2 * row + 1];
+  }
+  if (!exists || threadIdx.x >= lesser<i64>(share.rows, kPlainRows)) return;
+  store_one(op.y + (share.first_row + threadIdx.x) * op.features + share.feature, op.gated(of_gate, of_up));
+}
+
+}  // namespace dsops::gpu
