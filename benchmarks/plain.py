@@ -91,6 +91,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "rotary": rotary,
     "rotary_qk": lambda q, k, *tables: (rotary(q, *tables), rotary(k, *tables)),
     "add_rms_norm_quantize": add_rms_norm_quantize,
-    "cross_entropy": lambda z, target: functional.cross_entropy(z.float(), target, reduction="none"),
+    "cross_entropy": lambda z, target: functional.cross_entropy(
+        z.float(), target, reduction="none"
+    ),
     "swiglu_quantize": lambda gate, up, *how: quantize(functional.silu(gate) * up, *how),
 }

@@ -16,7 +16,9 @@ SUITES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: this machine's")
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {', '.join(SUITES)}; default: this machine's"
+    )
     parser.add_argument("--ways", nargs="+", choices=list(ways.WAYS), default=list(ways.WAYS))
     args = parser.parse_args()
     present = list(SUITES) if torch.cuda.is_available() else ["cpu"]

@@ -33,7 +33,9 @@ def _generating(model: Any, count: int, prompt: int = PROMPT) -> Callable[[], An
     return lambda: model.eval().generate(start, **options).tolist()
 
 
-def _table(title: str, models: Mapping[str, Any], rates: Mapping[str, float]) -> Iterator[list[Any]]:
+def _table(
+    title: str, models: Mapping[str, Any], rates: Mapping[str, float]
+) -> Iterator[list[Any]]:
     yield [title, "Tokens a second", "Against the first", "GiB of weights"]
     for name, rate in rates.items():
         first = next(iter(rates.values()))
@@ -87,7 +89,11 @@ def in_a_graph(_: list[str]) -> Iterator[list[Any]]:
 def on_the_cpu(_: list[str]) -> Iterator[list[Any]]:
     """The 1.2B model through `generate`. Its tied output layer is a fifth of the weights."""
     half = shapes.llama("1.2B", "cpu")
-    models = {"bf16": half, "fp32": copy.deepcopy(half).float(), "int4, patched": copy.deepcopy(half)}
+    models = {
+        "bf16": half,
+        "fp32": copy.deepcopy(half).float(),
+        "int4, patched": copy.deepcopy(half),
+    }
     ways.int4(models["int4, patched"])
     runs = {name: _generating(model, 16, prompt=1) for name, model in models.items()}
     return _table(f"{torch.get_num_threads()} threads", models, _rates(runs, 16, rounds=3))

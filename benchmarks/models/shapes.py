@@ -29,7 +29,9 @@ def llama(size: str, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
 
 
 def tokens(batch: int, length: int, device: str) -> torch.Tensor:
-    return torch.randint(VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(0)).to(device)
+    return torch.randint(
+        VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(0)
+    ).to(device)
 
 
 def gibibytes(model: Any) -> float:

@@ -80,7 +80,8 @@ DSOPS_FN float sigmoid(float x) { return reciprocal(1.f + exponential(-x)); }
 
 DSOPS_FN float hyperbolic_tangent(float x) {
   const float s = x * x;  // near 0 the sigmoid would cancel
-  const float series = 1.f + s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  const float series =
+      1.f + s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
   const float elsewhere = 2.f * sigmoid(2.f * x) - 1.f;
   return s < 0.0625f ? x * series : elsewhere;
 }

@@ -123,7 +123,8 @@ DSOPS_DEVICE void store(T* p, Span<F> span, const Raw<T, N>& raw) {
       *reinterpret_cast<Raw<T, N>*>(p) = raw;
     } else {
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) vendor::store_four(reinterpret_cast<u32*>(p) + i, raw.word + i);
+      for (int i = 0; i < kWords; i += 4)
+        vendor::store_four(reinterpret_cast<u32*>(p) + i, raw.word + i);
     }
   } else if (span.has(N - 1)) {  // the bytes before an aligned word, whole words, and the rest
     const int head = sizeof(T) == 4 ? 0 : int(-u64(p) & (4 - sizeof(T)));

@@ -11,11 +11,11 @@ struct alignas(16) Letter {
 
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203
 
-#define DSOPS_REGISTER(function, name)           \
-  DSOPS_DEVICE u32 function() {                  \
-    u32 value;                                   \
+#define DSOPS_REGISTER(function, name)            \
+  DSOPS_DEVICE u32 function() {                   \
+    u32 value;                                    \
     asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
-    return value;                                \
+    return value;                                 \
   }
 DSOPS_REGISTER(cluster_size, "cluster_nctarank")
 DSOPS_REGISTER(cluster_rank, "cluster_ctarank")
@@ -63,7 +63,8 @@ DSOPS_DEVICE void exchange_mail(Letter own, Letter* tray, u64 (&arrivals)[2], in
   }
   for (u32 is_full = 0; !is_full;) {
     asm volatile(
-        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p;}"
         : "=r"(is_full)
         : "r"(counter), "r"(round >> 1 & 1)
         : "memory");

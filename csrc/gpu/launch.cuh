@@ -25,11 +25,6 @@ struct Geometry {
   int shared_bytes = 0;
 };
 
-inline int tune(const char* name, int absent) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : absent;
-}
-
 // The message starts with the error's name, which the Python side looks up.
 inline void check(DSOPS_RUNTIME(Error_t) error) {
   if (error == DSOPS_RUNTIME(Success)) return;
@@ -129,7 +124,8 @@ void launch(void (*kernel)(Op), Geometry geometry, Op op, const Call& call) {
   const size_t shared = geometry.shared_bytes;
 #if !defined(__HIP__)
   if (shared > 48 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes(call)));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               most_shared_bytes(call)));
   }
 #endif
 #if CUDART_VERSION >= 12030
@@ -138,12 +134,13 @@ void launch(void (*kernel)(Op), Geometry geometry, Op op, const Call& call) {
     ways[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     ways[0].val.programmaticStreamSerializationAllowed = 1;
     const unsigned count = geometry.team > 1 ? 2 : 1;
-    const cudaLaunchConfig_t config{dim3(geometry.blocks), geometry.block, shared, stream, ways, count};
+    const cudaLaunchConfig_t config{
+        dim3(geometry.blocks), geometry.block, shared, stream, ways, count};
     return check(cudaLaunchKernelExC(&config, function, arguments));
   }
 #endif
-  check(DSOPS_RUNTIME(LaunchKernel)(function, dim3(geometry.blocks), geometry.block, arguments, shared,
-                                    stream));
+  check(DSOPS_RUNTIME(LaunchKernel)(function, dim3(geometry.blocks), geometry.block, arguments,
+                                    shared, stream));
 }
 
 inline bool is_aligned(const void* p) { return u64(p) % 16 == 0; }

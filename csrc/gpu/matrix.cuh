@@ -48,7 +48,8 @@ DSOPS_DEVICE int kept(int x) { return __shfl_sync(0xffffffffu, x, threadIdx.x % 
 
 template <class T>
 DSOPS_DEVICE const T* kept(const T* p) {
-  return reinterpret_cast<const T*>(u64(u32(kept(int(u64(p) >> 32)))) << 32 | u32(kept(int(u64(p)))));
+  return reinterpret_cast<const T*>(u64(u32(kept(int(u64(p) >> 32)))) << 32 |
+                                    u32(kept(int(u64(p)))));
 }
 
 // As much as the launch asked for.
@@ -59,13 +60,15 @@ DSOPS_DEVICE void* shared_memory() {
 
 // Starts to copy 16 bytes to shared memory, or if they do not exist, to write zeros.
 DSOPS_DEVICE void start_copy(void* to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(to))),
-               "l"(from), "r"(exists ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(to))),
+      "l"(from), "r"(exists ? 16 : 0)
+      : "memory");
 }
 
 DSOPS_DEVICE void start_copy(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(to))),
+               "l"(from)
                : "memory");
 }
 

@@ -29,7 +29,8 @@ struct Place : Span<F> {
 };
 
 // A kLoose row is cut where one of its pointers is aligned. The elements before its first chunk and
-// after its last go singly to the last threads, which have the least to do, and need this many slots for them in all.
+// after its last go singly to the last threads, which have the least to do, and need this many
+// slots for them in all.
 constexpr int kLooseLanes = 2 * kChunk;
 
 // A thread with no row takes width 0: it touches nothing but still joins the reductions.
@@ -52,7 +53,7 @@ struct Row {
   template <class Body>
   DSOPS_DEVICE void each_held(Body body) const {
     // No held column reaches 2^30, so these comparisons fit 32 bits.
-    const int end = int(lesser<i64>(width, 1 << 30));
+    const int end = int(kOverflows ? lesser<i64>(width, 1 << 30) : width);
 #pragma unroll
     for (int k = 0; k < K; ++k) {
       const int column = int((Blocks::rank() * K + k) * blockDim.x + threadIdx.x) * kChunk + head;
@@ -129,8 +130,8 @@ DSOPS_DEVICE auto hold(R row, Fetch fetch) {
   return hold(row, fetch, [](auto, auto fetched) { return fetched; });
 }
 
-// Blocks with a wide row have their multiprocessors nearly to themselves, so memory would idle while
-// they compute. This fetches into L2 a row that will soon follow.
+// Blocks with a wide row have their multiprocessors nearly to themselves, so memory would idle
+// while they compute. This fetches into L2 a row that will soon follow.
 template <class R, class T>
 DSOPS_DEVICE void prefetch_successor(const Rows<T>& x, i64 rows, i64 width) {
   using Blocks = typename R::Blocks;
@@ -138,7 +139,8 @@ DSOPS_DEVICE void prefetch_successor(const Rows<T>& x, i64 rows, i64 width) {
     const int share = kHeld<T> * kChunk * blockDim.x, first = Blocks::rank() * share;
     const int threads_ahead = vendor::multiprocessors() * (kMaxThreads * 5 / 8);
     const i64 index = Blocks::index() + threads_ahead / (Blocks::size() * blockDim.x);
-    if (index < rows) vendor::prefetch_range(x[index] + first, x[index] + lesser<i64>(first + share, width));
+    if (index < rows)
+      vendor::prefetch_range(x[index] + first, x[index] + lesser<i64>(first + share, width));
   }
   if (!R::kOverflows) return;
   constexpr int kLine = 64 / sizeof(T), kMost = 2048 * kLine;

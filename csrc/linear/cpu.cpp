@@ -25,14 +25,15 @@ static inline void spread(const float* of_group, i64 groups, i64 words_per_group
   }
 }
 
-// Each lane of a vector takes a word of codes. So x is dealt into planes, plane j holding what meets
-// code j of each word, and no code ever changes lanes.
+// Each lane of a vector takes a word of codes. So x is dealt into planes, plane j holding what
+// meets code j of each word, and no code ever changes lanes.
 template <Format Q, class T, class Isa>
 static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y) {
   constexpr int kPer = kPerWord<Q>;
   const Layout& layout = op.layout;
   const i64 width = layout.width, words = width / kPer, groups = layout.groups_per_row;
-  const i64 pitch = ceil_div(words, kLine) * kLine + kLine;  // which keeps planes in other cache sets
+  const i64 pitch =
+      ceil_div(words, kLine) * kLine + kLine;  // which keeps planes in other cache sets
   const float* const x = widen(isa, op.x[row], task.buffer(0), width);
   float *const planes = task.buffer(1), *const scale = task.buffer(2), *const sums = task.buffer(3);
   for (i64 w = 0; w < words; ++w) {
@@ -61,10 +62,12 @@ static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y)
     });
     double rest = 0;
     for (i64 column = whole_words * kPer; column < width; ++column) {
-      const float value = Q == kInt4 ? code<Q>(data[column / 2], column % 2) : code<Q>(data[column], 0);
+      const float value =
+          Q == kInt4 ? code<Q>(data[column / 2], column % 2) : code<Q>(data[column], 0);
       rest += value * scales[column / layout.group_size] * x[column];
     }
-    if (op.offset) total += sum(groups, [&](i64 g) { return op.offset[feature * groups + g] * sums[g]; });
+    if (op.offset)
+      total += sum(groups, [&](i64 g) { return op.offset[feature * groups + g] * sums[g]; });
     y[feature - task.begin] = total + float(rest);
   }
 }
@@ -102,7 +105,8 @@ void run(const GatedLinear<T>& op, const Call& call) {
       for (i64 feature = task.begin; feature < task.end; ++feature) {
         const float* gate = widen(isa, op.gate + feature * n, task.buffer(1), n);
         const float* up = widen(isa, op.up + feature * n, task.buffer(2), n);
-        const auto [g, u] = sums(n, [=](i64 i) { return gate[i] * x[i]; }, [=](i64 i) { return up[i] * x[i]; });
+        const auto [g, u] =
+            sums(n, [=](i64 i) { return gate[i] * x[i]; }, [=](i64 i) { return up[i] * x[i]; });
         const float y = op.gated(g, u);
         narrow(isa, &y, op.y + row * op.features + feature, 1);
       }

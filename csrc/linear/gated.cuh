@@ -6,7 +6,8 @@
 namespace dsops::gpu {
 
 template <class T>
-__global__ void __launch_bounds__(kPlainWarps* vendor::kWarp) gated_linear_kernel(const GatedLinear<T> op) {
+__global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
+    gated_linear_kernel(const GatedLinear<T> op) {
   vendor::wait_for_earlier_kernels();
   const PlainShare share(op.rows);
   const bool exists = share.feature < op.features;
@@ -38,7 +39,8 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp) gated_linear_kerne
     if (row == threadIdx.x) of_gate = sums[2 * row], of_up = sums[2 * row + 1];
   }
   if (!exists || threadIdx.x >= lesser<i64>(share.rows, kPlainRows)) return;
-  store_one(op.y + (share.first_row + threadIdx.x) * op.features + share.feature, op.gated(of_gate, of_up));
+  store_one(op.y + (share.first_row + threadIdx.x) * op.features + share.feature,
+            op.gated(of_gate, of_up));
 }
 
 }  // namespace dsops::gpu

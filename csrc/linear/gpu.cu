@@ -12,7 +12,8 @@ static auto tiled_kernel(int rows, bool may_scale_after) {
   const i64 tiles = ceil_div(rows, kRowsInTile);
   if (tiles > 2) return tiles > 4 ? tiled_linear_kernel<T, Q, 8> : tiled_linear_kernel<T, Q, 4>;
   if constexpr (Q == kInt4) {
-    if (may_scale_after) return tiles > 1 ? tiled_linear_kernel<T, Q, 2, true> : tiled_linear_kernel<T, Q, 1, true>;
+    if (may_scale_after)
+      return tiles > 1 ? tiled_linear_kernel<T, Q, 2, true> : tiled_linear_kernel<T, Q, 1, true>;
   }
   return tiles > 1 ? tiled_linear_kernel<T, Q, 2> : tiled_linear_kernel<T, Q, 1>;
 }
@@ -23,43 +24,53 @@ static bool in_tiles(const Linear<T>& op, const Call& call) {
   const Layout& layout = op.layout;
   const i64 bytes = layout.bytes(layout.width), group_bytes = layout.bytes(layout.group_size);
   const bool has_whole_lanes = (layout.width | layout.group_size) % kLaneColumns<Q> == 0;
-  const bool fits_32_bits = ((layout.rows | op.rows | op.x.strides.pitch) >> 24 | bytes >> 18) == 0 &&
-                            (layout.groups_per_row == 1 || group_bytes < 1 << 14);
+  const bool fits_32_bits =
+      ((layout.rows | op.rows | op.x.strides.pitch) >> 24 | bytes >> 18) == 0 &&
+      (layout.groups_per_row == 1 || group_bytes < 1 << 14);
   const bool suits = has_whole_lanes && fits_32_bits && layout.rows >= kWarpFeatures &&
                      !op.x.strides.jumps && whole_chunks(layout.width, op.x, op.data);
   if (!suits || compiled_arch(tiled_linear_kernel<T, Q, 1>, call) < 80) return false;
 
-  const int row_blocks = int(ceil_div(op.rows, 8 * kRowsInTile));
+  // A large GPU needs some hundred blocks. Beyond those, more rows in a block decode a weight less
+  // often, and more features read x less often.
+  constexpr int kEnoughFeatures = 96 * kWarpFeatures;
+  int row_blocks = int(ceil_div(op.rows, 8 * kRowsInTile));
+  while (layout.rows * row_blocks < kEnoughFeatures && op.rows > row_blocks * kRowsInTile)
+    row_blocks *= 2;
   const int rows = int(ceil_div(op.rows, row_blocks));
+  row_blocks = int(ceil_div(op.rows, rows));
   const bool are_few = rows <= 2 * kRowsInTile;
-  // More features in a block read x less often, but a large GPU needs some hundred blocks.
   int sets = are_few ? 2 : 4;
-  while (sets > 1 && layout.rows * lesser(row_blocks, 8) < 96 * sets * kWarpFeatures) sets /= 2;
-  sets = tune("T_SETS", sets);
+  while (sets > 1 && layout.rows * lesser(row_blocks, 8) < sets * kEnoughFeatures) sets /= 2;
   const i64 blocks = ceil_div(layout.rows, sets * kWarpFeatures) * row_blocks;
 
   const int scales_per_lane = layout.groups_per_row == 1 || group_bytes % kSlabBytes == 0 ? 1 : 4;
-  const auto stage = [&](int slabs) { return Stage::of<Q>(slabs, sets, rows, scales_per_lane, op.offset); };
+  const auto stage = [&](int slabs) {
+    return Stage::of<Q>(slabs, sets, rows, scales_per_lane, op.offset);
+  };
   const int room = most_shared_bytes(call) / 16;
-  int slabs = tune("T_WARPS", kTileThreads / vendor::kWarp) / sets;
+  int slabs = kTileThreads / vendor::kWarp / sets;
   while (slabs > 1 && (2 * stage(slabs).size > room || slabs / 2 * kSlabBytes >= bytes)) slabs /= 2;
   // Blocks that share a multiprocessor cover each other's waits.
   const bool share = blocks > 128 && rows <= 4 * kRowsInTile;
-  const int stages = lesser(room / stage(slabs).size, tune("T_STAGES", share ? 2 : are_few ? 3 : 4));
+  const int stages = lesser(room / stage(slabs).size, are_few ? 3 : share ? 2 : 4);
   const int for_sums = slabs * rows * sets * kWarpFeatures * int(sizeof(float));
 
   const u32 to_group = layout.groups_per_row == 1 ? 0 : u32(ceil_div(1ll << 32, group_bytes));
   launch(tiled_kernel<T, Q>(rows, scales_per_lane == 1 && !op.offset),
-         {blocks, dim3(slabs * vendor::kWarp, sets), 1, std::max(16 * stages * stage(slabs).size, for_sums)},
+         {blocks, dim3(slabs * vendor::kWarp, sets), 1,
+          std::max(16 * stages * stage(slabs).size, for_sums)},
          TiledLinear<T>{op.x.data, op.data, op.scale, op.offset, op.bias, op.y, int(op.rows),
                         int(layout.rows), int(layout.width), int(bytes), int(layout.groups_per_row),
-                        int(op.x.strides.pitch), rows, row_blocks, to_group, scales_per_lane, stages, stage(slabs)},
+                        int(op.x.strides.pitch), rows, row_blocks, to_group, scales_per_lane,
+                        stages, stage(slabs)},
          call);
   return true;
 }
 
 static Geometry plain_geometry(i64 rows, i64 features) {
-  return {ceil_div(features, kPlainWarps) * ceil_div(rows, kPlainRows), dim3(vendor::kWarp, kPlainWarps)};
+  return {ceil_div(features, kPlainWarps) * ceil_div(rows, kPlainRows),
+          dim3(vendor::kWarp, kPlainWarps)};
 }
 
 template <class T>

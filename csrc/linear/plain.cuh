@@ -22,7 +22,8 @@ struct PlainShare {
 };
 
 template <class T, Fit F>
-__global__ void __launch_bounds__(kPlainWarps* vendor::kWarp) plain_linear_kernel(const Linear<T> op) {
+__global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
+    plain_linear_kernel(const Linear<T> op) {
   vendor::wait_for_earlier_kernels();
   const i64 width = op.layout.width, features = op.layout.rows;
   const auto [feature, first_row, rows] = PlainShare(op.rows);

@@ -1,9 +1,9 @@
 // The product on tensor cores, from the codes as they are stored.
 //
-// A warp takes 32 features, as two tiles of 16, and a slab of 64 bytes of each at a time. Four lanes
-// share a feature, with 16 neighbouring bytes each. That is not the order of columns that the
-// instruction has in mind, but a sum does not care, so long as x is read in the same order. A block's
-// warps are blockDim.y sets of features by blockDim.x / 32 slabs, and share x.
+// A warp takes 32 features, as two tiles of 16, and a slab of 64 bytes of each at a time. Four
+// lanes share a feature, with 16 neighbouring bytes each. That is not the order of columns that the
+// instruction has in mind, but a sum does not care, so long as x is read in the same order. A
+// block's warps are blockDim.y sets of features by blockDim.x / 32 slabs, and share x.
 //
 // All input comes through a ring of stages in shared memory. Loads into registers would not overlap
 // the arithmetic: the GPU counts them together, so a warp that needs one waits for the later ones.
@@ -53,7 +53,7 @@ struct TiledLinear {
   T* y;
   int rows, features, width, bytes, groups;  // the last three are of a feature
   int x_pitch, block_rows, row_blocks;
-  u32 to_group;  // the high word of its product with a byte's index is that byte's group
+  u32 to_group;         // the high word of its product with a byte's index is that byte's group
   int scales_per_lane;  // 4, or 1 if the four lanes of a feature are always in one group
   int stages;
   Stage stage;
@@ -61,8 +61,8 @@ struct TiledLinear {
 
 #if defined(DSOPS_HAS_TENSOR_CORES)
 
-// With ScalesAfter, the codes are multiplied as they are, and each slab's sums are scaled. That takes
-// fewer instructions, but needs a slab to lie in one group, and no offset.
+// With ScalesAfter, the codes are multiplied as they are, and each slab's sums are scaled. That
+// takes fewer instructions, but needs a slab to lie in one group, and no offset.
 template <class T, Format Q, int Tiles, bool ScalesAfter>
 DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
   vendor::wait_for_earlier_kernels();
@@ -84,11 +84,14 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
   const int scales_per_lane = ScalesAfter ? 1 : op.scales_per_lane;
   const bool shares_scales = scales_per_lane == 1;
   const u8* const data = vendor::kept(op.data + feature * op.bytes);
-  const float* const scale = vendor::kept(op.scale + (feature + shares_scales * (lane % 4 * 8)) * op.groups);
-  const int own_codes = vendor::kept(4 * thread - 3 * lane), own_scales = vendor::kept(thread * scales_per_lane);
+  const float* const scale =
+      vendor::kept(op.scale + (feature + shares_scales * (lane % 4 * 8)) * op.groups);
+  const int own_codes = vendor::kept(4 * thread - 3 * lane),
+            own_scales = vendor::kept(thread * scales_per_lane);
   u32 next_byte = slab * kSlabBytes + lane % 4 * 16;
   const auto copy_codes = [&](Raw<T>* stage, u32 byte, u32 i) {
-    vendor::start_copy(stage + own_codes + i * vendor::kWarp, data + (byte + 8 * i * op.bytes), true);
+    vendor::start_copy(stage + own_codes + i * vendor::kWarp, data + (byte + 8 * i * op.bytes),
+                       true);
   };
   const auto copy_scales = [&](Raw<T>* stage, u32 byte) {
     const u32 group = wide_product(byte, op.to_group) >> 32;
@@ -96,10 +99,12 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
       float* const to = reinterpret_cast<float*>(stage + table) + own_scales;
       vendor::start_copy(to, from);
 #pragma unroll 1
-      for (int i = 1; i < scales_per_lane; ++i) vendor::start_copy(to + i, from + 8 * i * op.groups);
+      for (int i = 1; i < scales_per_lane; ++i)
+        vendor::start_copy(to + i, from + 8 * i * op.groups);
     };
     copy_entries(op.stage.scale, scale + group);
-    if (Q != kFp8 && !ScalesAfter && op.offset) copy_entries(op.stage.offset, op.offset + (scale - op.scale) + group);
+    if (Q != kFp8 && !ScalesAfter && op.offset)
+      copy_entries(op.stage.offset, op.offset + (scale - op.scale) + group);
   };
 
   // Each thread copies the same chunk of every few rows of x.
@@ -124,12 +129,14 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
 #pragma unroll
   for (int tile = 0; tile < Tiles; ++tile) {
     const int row = lesser(tile * kRowsInTile + lane / 4, rows - 1);
-    x_at[tile] = vendor::kept(op.stage.x + row * pitch + spaced<Q>(slab * kSlabChunks + lane % 4 * kLaneChunks));
+    x_at[tile] = vendor::kept(op.stage.x + row * pitch +
+                              spaced<Q>(slab * kSlabChunks + lane % 4 * kLaneChunks));
   }
   float sums[Tiles][2][4] = {};
   const auto multiply = [&](const Raw<T>* stage, auto between_chunks) {
     const Raw<T> scales = stage[op.stage.scale + own_scales / 4];
-    [[maybe_unused]] const Raw<T> offsets = Q != kFp8 && !ScalesAfter && op.offset ? stage[op.stage.offset + own_scales / 4] : Raw<T>{};
+    [[maybe_unused]] const Raw<T> offsets =
+        Q != kFp8 && !ScalesAfter && op.offset ? stage[op.stage.offset + own_scales / 4] : Raw<T>{};
     float of_step[Tiles][2][4] = {};
     auto& into = ScalesAfter ? of_step : sums;
     Raw<T> codes[4];
@@ -144,7 +151,8 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
         if constexpr (ScalesAfter) {
           w[i] = Decoder<T, Q>::unscaled(codes[i].word[chunk]);
         } else {
-          w[i] = Decoder<T, Q>{from_bits(scales.word[i]), from_bits(offsets.word[i])}(codes[i].word, chunk);
+          w[i] = Decoder<T, Q>{from_bits(scales.word[i]), from_bits(offsets.word[i])}(codes[i].word,
+                                                                                      chunk);
         }
       }
 #pragma unroll
@@ -161,14 +169,18 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
     }
 #pragma unroll
     for (int n = 0; n < (ScalesAfter ? Tiles * 8 : 0); ++n) {
-      sums[n / 8][n % 8 / 4][n % 4] += of_step[n / 8][n % 8 / 4][n % 4] * from_bits(scales.word[n % 8 / 2]);
+      sums[n / 8][n % 8 / 4][n % 4] +=
+          of_step[n / 8][n % 8 / 4][n % 4] * from_bits(scales.word[n % 8 / 2]);
     }
   };
 
-  // A step waits for the oldest stage, and refills the one that the step before it has finished with.
+  // A step waits for the oldest stage, and refills the one that the step before it has finished
+  // with.
   const int ring = op.stages * op.stage.size;
   int uncopied = op.bytes, to_fill = 0, to_use = 0;
-  const auto after = [&](int stage) { return stage + op.stage.size == ring ? 0 : stage + op.stage.size; };
+  const auto after = [&](int stage) {
+    return stage + op.stage.size == ring ? 0 : stage + op.stage.size;
+  };
   const auto fill = [&](auto work) {
     Raw<T>* const stage = shared + to_fill;
     const u32 byte = lesser<u32>(next_byte, op.bytes - 16);
@@ -226,7 +238,8 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
 
 // For up to Tiles * 8 rows in a block. It is empty where there are no tensor cores.
 template <class T, Format Q, int Tiles, bool ScalesAfter = false>
-__global__ void __launch_bounds__(kTileThreads, Tiles < 8 ? 2 : 1) tiled_linear_kernel(const TiledLinear<T> op) {
+__global__ void __launch_bounds__(kTileThreads, Tiles < 8 ? 2 : 1)
+    tiled_linear_kernel(const TiledLinear<T> op) {
 #if defined(DSOPS_HAS_TENSOR_CORES)
   multiply_in_tiles<T, Q, Tiles, ScalesAfter>(op);
 #endif

@@ -9,7 +9,8 @@ template <class T>
 void run(const CrossEntropy<T>& op, const Call& call) {
   // With larger blocks fewer rows are under way, and more of each is in L2 for the second pass.
   const int chunks_per_thread = op.dlogits ? 16 : 32;
-  launch(cross_entropy_kernel<T>, row_geometry(op.rows, op.width, chunks_per_thread, kLooseLanes), op, call);
+  launch(cross_entropy_kernel<T>, row_geometry(op.rows, op.width, chunks_per_thread, kLooseLanes),
+         op, call);
 }
 
 }  // namespace dsops

@@ -6,7 +6,8 @@
 namespace dsops::gpu {
 
 // A vocabulary outgrows registers, so one pass finds the largest logit and the sums together, and a
-// second writes the gradient. A kernel cannot raise an error, so a target that is no class gives NaN.
+// second writes the gradient. A kernel cannot raise an error, so a target that is no class gives
+// NaN.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(const CrossEntropy<T> op) {
   vendor::wait_for_earlier_kernels();
@@ -44,7 +45,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(const Cro
   reduce_max(top);
   sums[kExponentials] *= exponential(own_top - top[0]);
   sums[kWeighted] -= sums[kWeights] * top[0];
-  if (threadIdx.x == 0) sums[kOfTarget] = (op.cap != 0.f ? op.capped(of_target) : of_target) - top[0];
+  if (threadIdx.x == 0)
+    sums[kOfTarget] = (op.cap != 0.f ? op.capped(of_target) : of_target) - top[0];
   reduce_sum(sums);
   const RowLoss terms(op, sums, target_weight, dloss);
   if (threadIdx.x == 0 && index < op.rows) op.loss[index] = counts ? terms.loss : 0.f;

@@ -15,7 +15,7 @@ struct CrossEntropy {
   T* dlogits;  // may be the logits themselves
   i64 rows, width, ignore_index;
   float smoothing;
-  float cap;  // logits count as cap * tanh(logit / cap), unless it is 0
+  float cap;      // logits count as cap * tanh(logit / cap), unless it is 0
   float per_cap;  // 1 / cap
 
   DSOPS_FN float capped(float logit) const { return cap * hyperbolic_tangent(logit * per_cap); }
@@ -35,7 +35,8 @@ enum LossSum {
   kLossSums
 };
 
-// The gradient for a logit is of_exponential * e^z - of_weight * weight, less of_target for the target.
+// The gradient for a logit is of_exponential * e^z - of_weight * weight, less of_target for the
+// target.
 struct RowLoss {
   float loss, of_exponential, of_weight, of_target;
 

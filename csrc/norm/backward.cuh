@@ -115,9 +115,14 @@ __global__ void __launch_bounds__(kNormBackwardThreads, 1)
     return IsPlain ? rows.data + index * rows.strides.pitch : rows[index];
   };
   const Columns columns(op.width, start_of(op.x, team.index()));
-  const i64 ahead_of_first = i64(threadIdx.y) * team.count(), stride = i64(team.count()) * blockDim.y;
-  const auto fit = [](auto at) { 
-    if constexpr (IsPlain) return at.aligned(); else return at; };
+  const i64 ahead_of_first = i64(threadIdx.y) * team.count(),
+            stride = i64(team.count()) * blockDim.y;
+  const auto fit = [](auto at) {
+    if constexpr (IsPlain)
+      return at.aligned();
+    else
+      return at;
+  };
 
   // A load that is issued after those of the next row would wait for them, even if it hits L1.
   using W = typename HeldWeight<T, IsPlain>::Type;
@@ -142,7 +147,8 @@ __global__ void __launch_bounds__(kNormBackwardThreads, 1)
 
   Floats dweight[kSlots] = {}, dbias[kSlots] = {};
   int turn = 0;
-  for (i64 index = team.index() + ahead_of_first; index - ahead_of_first < op.rows; index += stride) {
+  for (i64 index = team.index() + ahead_of_first; index - ahead_of_first < op.rows;
+       index += stride) {
     const i64 start = index * op.width;
     const auto each_place = [&](auto f) {
       if (index < op.rows) columns.each_held(f);

@@ -35,12 +35,15 @@ static i64 in_one_pass(const NormBackward<T>& op, const Call& call) {
   const auto keeps_phase = [&](i64 teams) {
     return op.width % kChunk == 0 || teams % kChunk == 0 || teams == op.rows;
   };
-  const auto at_most = [&](i64 teams) { return keeps_phase(teams) || teams < kChunk ? teams : teams & -kChunk; };
+  const auto at_most = [&](i64 teams) {
+    return keeps_phase(teams) || teams < kChunk ? teams : teams & -kChunk;
+  };
   const bool is_plain = op.weight.offset == 0.f && (sizeof(T) == 4 || !op.weight.table.is_fp32) &&
                         !(op.x.strides.jumps || op.dy.strides.jumps || op.dtotal.strides.jumps);
   const auto loose = [&](i64 teams) {
-    return is_plain && is_in_phase(op) && keeps_phase(teams) ? norm_backward_kernel<T, kLoose, true>
-                                                             : norm_backward_kernel<T, kLoose, false>;
+    return is_plain && is_in_phase(op) && keeps_phase(teams)
+               ? norm_backward_kernel<T, kLoose, true>
+               : norm_backward_kernel<T, kLoose, false>;
   };
 
   if (fits(op.width, K, kThreads)) {

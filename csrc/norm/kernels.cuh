@@ -74,16 +74,19 @@ __global__ void __launch_bounds__(kMaxThreads, R::kOverflows) norm_kernel(const 
     store(op.y + start + at.column, at, pack<T>(y));
   };
   // The usual case has no time to ask each chunk's tables what they hold.
-  const T *weight = static_cast<const T*>(op.weight.table.data), *bias = static_cast<const T*>(op.bias.data);
+  const T *weight = static_cast<const T*>(op.weight.table.data),
+          *bias = static_cast<const T*>(op.bias.data);
   const bool are_in_t = !op.weight.table.is_fp32 && !op.bias.is_fp32 && sizeof(T) < sizeof(float);
   if (!R::kOverflows && are_in_t && weight && op.weight.offset == 0.f) {
     each([&](auto at, const Raw<T>& raw) {
-      const Raw<T> w = load(weight + at.column, at), b = bias ? load(bias + at.column, at) : Raw<T>{};
+      const Raw<T> w = load(weight + at.column, at),
+                   b = bias ? load(bias + at.column, at) : Raw<T>{};
       write(at, raw, unpack(w), unpack(b));
     });
   } else {
     each([&](auto at, const Raw<T>& raw) {
-      write(at, raw, load_weight<T>(op.weight, at.column, at), load_or<T>(op.bias, at.column, at, 0.f));
+      write(at, raw, load_weight<T>(op.weight, at.column, at),
+            load_or<T>(op.bias, at.column, at, 0.f));
     });
   }
 }

@@ -13,8 +13,14 @@ static Layout read_layout(Args& args, i64 rows) {
     refuse("group_size is %lld; int4 needs an even one, as it packs pairs", size);
   }
   const i64 groups = width ? ceil_div(width, size) : 0;
-  return {rows, width, size, groups, divisor(groups), format == kInt4 ? 4 : 8,
-          format == kFp8, groups * size == width};
+  return {rows,
+          width,
+          size,
+          groups,
+          divisor(groups),
+          format == kInt4 ? 4 : 8,
+          format == kFp8,
+          groups * size == width};
 }
 
 // Reads the layout, the codes and the scales.

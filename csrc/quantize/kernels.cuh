@@ -115,8 +115,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(const Quantizer<T
   const i64 index = row_index();
   const Group group = op.layout.group(index);
   const i64 row = P == kAddRmsNorm ? op.layout.by_row.divide(index) : 0;
-  const T* const x =
-      P == kAddRmsNorm ? op.total + group.element : op.start(op.x, index, group);
+  const T* const x = P == kAddRmsNorm ? op.total + group.element : op.start(op.x, index, group);
   const T* const up = P == kSwiglu ? op.start(op.other, index, group) : nullptr;
   const R columns(index < op.layout.groups() ? group.size : 0, x);
   struct Inputs {

@@ -35,7 +35,7 @@ void run(const Rotary<T>& op, const Call& call) {
 #pragma omp simd
           for (i64 i = 0; i < pairs; ++i) rotate(y[2 * i], y[2 * i + 1], cos[i], sign * sin[i]);
         } else {
-          const float *cos1 = cos + op.cos_start(1);
+          const float* cos1 = cos + op.cos_start(1);
           const float *sin0 = sin + op.sin_start(0), *sin1 = sin + op.sin_start(1);
 #pragma omp simd
           for (i64 i = 0; i < pairs; ++i) {

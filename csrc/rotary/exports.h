@@ -45,7 +45,8 @@ static void read_part(Args& args, Rotary<T>& op, Rotated<T>& part, const char* i
   }
   op.pairs = width_of(cos) >> op.per_column;
   if (2 * op.pairs > args.width()) {
-    refuse("cos has %lld columns; expected at most %lld", width_of(cos), args.width() / 2 << op.per_column);
+    refuse("cos has %lld columns; expected at most %lld", width_of(cos),
+           args.width() / 2 << op.per_column);
   }
   op.most_positions = cos.ndim ? cos.shape[0] : 0;
   const auto table = [&](const char* name) -> TableRows {

@@ -15,7 +15,9 @@ void run(const Rotary<T>& op, const Call& call) {
   const auto blocks = [&](int part) {
     return ceil_div(op.parts[part].rows * per_row, kRotaryThreads);
   };
-  launch(!aligned ? rotary_kernel<T, kPart, true> : op.per_column ? rotary_kernel<T, kWhole, true> : rotary_kernel<T, kWhole, false>,
+  launch(!aligned        ? rotary_kernel<T, kPart, true>
+         : op.per_column ? rotary_kernel<T, kWhole, true>
+                         : rotary_kernel<T, kWhole, false>,
          {blocks(0) + blocks(1), dim3(kRotaryThreads)},
          RotaryGrid<T>{op, per_row, divisor(per_row), blocks(0)}, call);
 }

@@ -132,7 +132,8 @@ inline void run_cluster(unsigned first_block, int threads) {
 }
 
 template <class Op>
-int launch(void (*kernel)(Op), const Op& op, dim3 grid, dim3 size, int shared, int blocks_in_cluster = 1) {
+int launch(void (*kernel)(Op), const Op& op, dim3 grid, dim3 size, int shared,
+           int blocks_in_cluster = 1) {
   const std::lock_guard<std::mutex> lock(one_launch);
   if (!grid.x || size.x * size.y - 1 >= kMostInBlock || sizeof op > 4096) return 1;
   if (grid.x % blocks_in_cluster) return 1;
@@ -186,6 +187,6 @@ struct cudaLaunchConfig_t {
 // `kernel` and `op` are the caller's, which still have their types.
 #define cudaLaunchKernel(function, grid, block, arguments, shared, ...) \
   emulator::launch(kernel, op, grid, block, shared)
-#define cudaLaunchKernelExC(config, ...)                         \
+#define cudaLaunchKernelExC(config, ...)                                                \
   emulator::launch(kernel, op, (config)->grid, (config)->block, (config)->shared_bytes, \
                    (config)->count > 1 ? (config)->ways[1].val.clusterDim.x : 1)

@@ -40,7 +40,9 @@ def test_a_c_program_runs_a_norm_with_no_python(tmp_path):
 def test_the_table_the_library_and_the_manifest_have_the_same_ops():
     modules = tomli.loads((ROOT / "recipe-gen.toml").read_text())["modules"]
     (declared,) = (module for module in modules if module.get("output") == "libdsops")
-    assert declared["functions"] == [f"dsops_{name}_{{dtype}}" for name in sorted([*KERNELS, "adamw"])]
+    assert declared["functions"] == [
+        f"dsops_{name}_{{dtype}}" for name in sorted([*KERNELS, "adamw"])
+    ]
     assert declared["dtypes"] == list(_launch.DTYPES.values())
     with LIBRARY.open("rb") as file:
         symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()

@@ -45,6 +45,9 @@ def test_the_op_suite_passes(arch, tmp_path):
     env = {"PYTHONPATH": str(tmp_path), "EMULATED_ARCH": arch}
     maps = "import dsops._cpu; print(open('/proc/self/maps').read())"
     assert f"{package}/lib/libdsops_cpu" in run(sys.executable, "-c", maps, env=env).stdout
-    suite = [f"tests/ops/test_{name}.py" for name in ("values", "memory", "quantize", "adamw", "loss", "linear")]
+    suite = [
+        f"tests/ops/test_{name}.py"
+        for name in ("values", "memory", "quantize", "adamw", "loss", "linear")
+    ]
     output = run(sys.executable, "-m", "pytest", "-q", *suite, cwd=ROOT, env=env).stdout
     assert int(re.search(r"(\d+) passed", output)[1]) > 400

@@ -34,7 +34,9 @@ FAMILIES = {
 
 def model_of(family, device="cpu", dtype=torch.float32, **changed):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changed)
+    config = transformers.AutoConfig.for_model(
+        family, **COMMON | FAMILIES.get(family, {}) | changed
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for p in model.parameters():

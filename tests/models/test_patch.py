@@ -35,8 +35,15 @@ def test_the_report_is_what_runs(family, device, launched):
     ops = {text.partition(",")[0] for text in report.replaced.values()}
     gate = "geglu" if "gemma" in family else "swiglu"
     expected = {"layer_norm", "bias_gelu"} if family == "gpt2" else {"rms_norm", "rotary_qk", gate}
-    assert ("add_rms_norm" in ops) == ("add_norm" in launched) == (family in FAMILIES_WITH_PLAIN_BLOCKS)
-    assert ops - {"add_rms_norm"} == expected | {"linear_cross_entropy", "logits that are computed when read"}
+    assert (
+        ("add_rms_norm" in ops)
+        == ("add_norm" in launched)
+        == (family in FAMILIES_WITH_PLAIN_BLOCKS)
+    )
+    assert ops - {"add_rms_norm"} == expected | {
+        "linear_cross_entropy",
+        "logits that are computed when read",
+    }
     assert {"norm" if "norm" in op else op for op in expected} <= set(launched)
     assert "cross_entropy" not in launched and "cross_entropy_backward" in launched
     assert family == "gpt2" or not report.left
@@ -52,7 +59,9 @@ def test_as_close_to_float64_as_unpatched(family, dtype, device):
         with torch.no_grad():  # the last tokens again, one by one from a cache
             tokens, mask, cache, steps = batch["input_ids"], batch["attention_mask"], None, []
             for start, end in ((0, 21), (21, 22), (22, 23), (23, 24)):
-                output = model(tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache)
+                output = model(
+                    tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache
+                )
                 cache = output.past_key_values
                 steps.append(output.logits[:, -1])
         return *results(model, batch), torch.stack(steps)
@@ -68,7 +77,9 @@ def test_as_close_to_float64_as_unpatched(family, dtype, device):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "gpt2"])
-@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str
+)
 def test_generation(family, options, device):
     batch = batch_of(device)
     del batch["labels"]
@@ -79,8 +90,10 @@ def test_generation(family, options, device):
 # None of these was in mind when the probes were written. Some have parts that must be left.
 @pytest.mark.parametrize(
     "family",
-    "cohere granite olmo olmo2 stablelm starcoder2 gpt_neox phi glm helium smollm3 nemotron ernie4_5 "
-    "mixtral exaone4 opt".split(),
+    [
+        *("cohere", "granite", "olmo", "olmo2", "stablelm", "starcoder2", "gpt_neox", "phi"),
+        *("glm", "helium", "smollm3", "nemotron", "ernie4_5", "mixtral", "exaone4", "opt"),
+    ],
 )
 def test_other_families_stay_right(family):
     assert_same(*(results(model.eval(), batch_of()) for model in pair(family)))
@@ -96,7 +109,9 @@ def test_only_that_model_changes_and_it_can_be_undone():
     assert torch.equal(torch.get_rng_state(), random)
     assert [type(m) for m in other.modules()] == classes
     assert source == vars(transformers.models.qwen3.modeling_qwen3)
-    assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in state.items()]
+    assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [
+        (k, id(v)) for k, v in state.items()
+    ]
     dsops.unpatch(model)
     assert [type(m) for m in model.modules()] == classes
     assert all(map(torch.equal, results(model, batch_of()), results(other, batch_of())))
@@ -151,7 +166,9 @@ def test_an_unknown_variant_is_left_with_a_reason(name, variant):
     [
         lambda f: lambda self, x, **given: f(self, x, **given) * 0.5,
         lambda f: lambda self, x, **given: f(self, x, **given | {"attention_mask": None}),
-        lambda f: lambda self, x, skip=False, **given: x if skip else f(self, x, skip=skip, **given),
+        lambda f: (
+            lambda self, x, skip=False, **given: x if skip else f(self, x, skip=skip, **given)
+        ),
     ],
     ids=["a factor", "another mask", "a switch"],
 )
@@ -303,7 +320,9 @@ def test_peft(order, device):
         model = model_of("llama", device)
         if is_patched and order == "before":
             dsops.patch(model)
-        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False
+        )
         model = peft.get_peft_model(model, config)
         if is_patched:
             assert not dsops.patch(model).left
@@ -316,7 +335,10 @@ def test_torch_compile(family, device, launched):
     (model, twin), batch = pair(family, device, use_cache=False), batch_of(device)
     model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which breaks any graph
     torch.compiler.reset()
-    assert_same(results(torch.compile(model, fullgraph=True, backend="aot_eager"), batch), results(twin, batch))
+    assert_same(
+        results(torch.compile(model, fullgraph=True, backend="aot_eager"), batch),
+        results(twin, batch),
+    )
     assert {"norm", "bias_gelu" if family == "gpt2" else "rotary_qk"} <= set(launched)
 
 
@@ -324,7 +346,9 @@ def test_torch_compile(family, device, launched):
 @pytest.mark.parametrize("family", ["llama", "gemma", "phi3"])
 def test_decoding_on_cuda_launches_one_kernel_for_a_gate(family, launched):
     with torch.no_grad():
-        assert_same(*([m(torch.full((2, 1), 7, device="cuda")).logits] for m in pair(family, "cuda")))
+        assert_same(
+            *([m(torch.full((2, 1), 7, device="cuda")).logits] for m in pair(family, "cuda"))
+        )
     assert launched.count("gated_linear") == 2
 
 

@@ -21,7 +21,9 @@ def quantized(family, *args, **options):
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedLinear):
             plain, weight = twin.get_submodule(name), dsops.dequantize(layer.weight)
-            plain.weight.requires_grad_(False).copy_(weight if type(plain) is nn.Linear else weight.T)
+            plain.weight.requires_grad_(False).copy_(
+                weight if type(plain) is nn.Linear else weight.T
+            )
     return model, twin
 
 
@@ -36,7 +38,9 @@ def test_a_model_computes_with_its_quantized_weights(family, device):
     dsops.patch(model)
     assert_same(results(model, batch_of(device)), results(twin, batch_of(device)))
     prompt = batch_of(device)["input_ids"][:1]
-    assert torch.equal(*(m.generate(prompt, max_new_tokens=4, do_sample=False) for m in (model, twin)))
+    assert torch.equal(
+        *(m.generate(prompt, max_new_tokens=4, do_sample=False) for m in (model, twin))
+    )
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -103,7 +107,10 @@ def test_lora_trains_on_it_and_refuses_to_merge(family, device):
 
 
 def test_torch_compile(device):
-    layer, x = QuantizedLinear(64, 8, device=device), torch.randn(3, 64, device=device, requires_grad=True)
+    layer, x = (
+        QuantizedLinear(64, 8, device=device),
+        torch.randn(3, 64, device=device, requires_grad=True),
+    )
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_same(*([y := f(x), *torch.autograd.grad(y.sum(), x)] for f in (compiled, layer)))
 

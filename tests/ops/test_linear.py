@@ -41,7 +41,15 @@ def test_any_shape(rows, features, width, scheme, group, path, dtype, device):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(
-    ("rows", "features", "width"), [(1, 40, 4352), (3, 6150, 288), (16, 12300, 64), (30, 6200, 160), (70, 6200, 96)]
+    ("rows", "features", "width"),
+    [
+        (1, 40, 4352),
+        (3, 6150, 288),
+        (16, 12300, 64),
+        (30, 6200, 160),
+        (70, 6200, 96),
+        (64, 3100, 64),
+    ],
 )
 @pytest.mark.parametrize("group", [32, 128])
 def test_each_way_to_share_out_a_block(rows, features, width, group, scheme, device, monkeypatch):

@@ -46,7 +46,9 @@ def test_cross_entropy_of_a_vocabulary(classes, dtype, device):
     check_cross_entropy(logits, target, reduction="sum", label_smoothing=0.1, softcap=5.0)
 
 
-@given(rows=st.integers(1, 300), classes=st.integers(9, 99), options=OPTIONS, has_bias=st.booleans())
+@given(
+    rows=st.integers(1, 300), classes=st.integers(9, 99), options=OPTIONS, has_bias=st.booleans()
+)
 def test_linear_cross_entropy_of_any_shape(rows, classes, options, has_bias, dtype, device):
     torch.manual_seed(0)
     x, weight = torch.randn(2, rows, 24, device=device), torch.randn(classes, 25, device=device) / 5

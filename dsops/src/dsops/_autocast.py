@@ -18,7 +18,11 @@ def _is_float(arg: Any) -> bool:
 
 def is_on(x: Tensor) -> bool:
     if _NAMES_DEVICE:
-        return torch.is_autocast_enabled("cuda") if x.is_cuda else x.is_cpu and torch.is_autocast_enabled("cpu")
+        return (
+            torch.is_autocast_enabled("cuda")
+            if x.is_cuda
+            else x.is_cpu and torch.is_autocast_enabled("cpu")
+        )
     return torch.is_autocast_enabled() if x.is_cuda else torch.is_autocast_cpu_enabled()
 
 

@@ -28,7 +28,10 @@ def _most_rows(a: Args) -> int:
     """The kernel decodes the weight for every few rows. Past this many, once is cheaper."""
     if not a.x.is_cuda:
         return 4
-    has_tensor_cores = not torch.version.hip and torch.cuda.get_device_capability(a.x.device) >= (8, 0)
+    has_tensor_cores = not torch.version.hip and torch.cuda.get_device_capability(a.x.device) >= (
+        8,
+        0,
+    )
     width, lane = a.x.shape[-1], 32 if a.format == "int4" else 16
     suits = a.x.dtype != torch.float32 and width % lane == min(a.group_size, width) % lane == 0
     return 128 if has_tensor_cores and suits and len(a.data) >= 32 else 4
@@ -58,7 +61,9 @@ def _saved(y: Tensor, x: Tensor, bias: Tensor | None, *q: Any) -> Any:
     return q[:3], (*q[3:], None if bias is None else bias.dtype)
 
 
-def _backward(parts: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], dy: Tensor) -> Any:
+def _backward(
+    parts: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], dy: Tensor
+) -> Any:
     format, group_size, width, bias_dtype = others
     dx, dbias, dtype = None, None, _matmul.dtype_for(dy)
     if needed[0]:

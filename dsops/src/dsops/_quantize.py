@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 from dsops import _check, _search
-from dsops._declare import SEED, Args, Input, Op, Option, Output, Shape, first_shape, leading, per_column
+from dsops._declare import (
+    SEED,
+    Args,
+    Input,
+    Op,
+    Option,
+    Output,
+    Shape,
+    first_shape,
+    leading,
+    per_column,
+)
 from dsops._launch import DTYPES, new_seed, rows
 from dsops._quantized import FORMATS, QuantizedTensor
 from dsops._registry import define
@@ -26,8 +37,12 @@ def _groups(shape: Shape) -> Shape:
 
 def codes(shape: Shape) -> tuple[Input, Input, Input]:
     """The parts of an argument q, which has this shape."""
-    data = Input("data", _codes(shape), lambda a: (FORMATS[a.format][1],), layout="dense", label="q.data")
-    scale = Input("scale", _groups(shape), lambda a: (torch.float32,), layout="dense", label="q.scale")
+    data = Input(
+        "data", _codes(shape), lambda a: (FORMATS[a.format][1],), layout="dense", label="q.data"
+    )
+    scale = Input(
+        "scale", _groups(shape), lambda a: (torch.float32,), layout="dense", label="q.scale"
+    )
     return data, scale, scale._replace(name="offset", optional=True, label="q.offset")
 
 

@@ -89,7 +89,9 @@ class QuantizedTensor:
         for name, part in self._parts().items():
             if (other := getattr(source, name)).shape != part.shape or other.dtype != part.dtype:
                 found = f"{other.dtype} {list(other.shape)}"
-                raise ValueError(f"source.{name} is {found}; expected {part.dtype} {list(part.shape)}")
+                raise ValueError(
+                    f"source.{name} is {found}; expected {part.dtype} {list(part.shape)}"
+                )
 
     def copy_(self, source: "QuantizedTensor") -> "QuantizedTensor":
         """Takes the codes of one that has the same shape and was quantized in the same way."""

@@ -11,7 +11,6 @@ from dsops._linear import linear
 from dsops._quantize import quantize
 from dsops._quantized import QuantizedTensor
 
-
 _FROZEN = "a QuantizedLinear's weight cannot be changed. Merge or edit weights before quantizing."
 
 
@@ -67,7 +66,13 @@ class QuantizedLinear(torch.nn.Linear):
     @classmethod
     def from_weight(cls, q: QuantizedTensor, bias: Tensor | None = None) -> "QuantizedLinear":
         """A layer that holds q, of shape [out_features, in_features], and this bias."""
-        linear(q.data.new_empty(0, q.shape[-1], dtype=q.dtype) if isinstance(q, QuantizedTensor) else q, q, bias)
+        linear(
+            q.data.new_empty(0, q.shape[-1], dtype=q.dtype)
+            if isinstance(q, QuantizedTensor)
+            else q,
+            q,
+            bias,
+        )
         layer = cls.__new__(cls)
         layer._hold(q, bias)
         return layer
@@ -83,7 +88,9 @@ class QuantizedLinear(torch.nn.Linear):
     def _keep(self, q: QuantizedTensor) -> None:
         parts = {"codes": q.data, "scale": q.scale, "offset": q.offset}
         for name, part in {**parts, "like": q.data.new_empty(0, dtype=q.dtype)}.items():
-            self.register_buffer(name, part if part is None else part.contiguous(), persistent=False)
+            self.register_buffer(
+                name, part if part is None else part.contiguous(), persistent=False
+            )
 
     def _weight(self, kind: type[QuantizedTensor]) -> QuantizedTensor:
         held: Any = self._buffers
@@ -123,7 +130,9 @@ class QuantizedLinear(torch.nn.Linear):
         self, state, prefix, metadata, strict, missing, unexpected, errors
     ) -> None:
         name = prefix + "weight"
-        own = {key: state.pop(key) for key in list(state) if key == name or key.startswith(name + ".")}
+        own = {
+            key: state.pop(key) for key in list(state) if key == name or key.startswith(name + ".")
+        }
         try:
             if (q := _state.unflatten_state_dict(own).get(name)) is None:
                 missing += _state.flatten_state_dict({name: self.weight})

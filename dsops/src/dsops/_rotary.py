@@ -72,7 +72,9 @@ def _table_gradients(x: Tensor, dy: Tensor, a: Args) -> list[Tensor]:
     ]
 
 
-def _define(name: str, inputs: Sequence[Input], outputs: Sequence[Output], *more: Option) -> Callable[..., Any]:
+def _define(
+    name: str, inputs: Sequence[Input], outputs: Sequence[Output], *more: Option
+) -> Callable[..., Any]:
     count = len(inputs)
 
     def save(_: Any, *args: Any) -> Any:
@@ -91,7 +93,9 @@ def _define(name: str, inputs: Sequence[Input], outputs: Sequence[Output], *more
             return dxs
         a = op.named((*xs, cos, sin, interleaved, sign, positions, *layout))
         if getattr(a, "per_column", False):
-            raise NotImplementedError("dsops has no gradient for a transformers model's cos and sin")
+            raise NotImplementedError(
+                "dsops has no gradient for a transformers model's cos and sin"
+            )
         parts = [_table_gradients(x, dy, a) for x, dy in zip(xs, dys, strict=True)]
         dcos, dsin = (sum(column[1:], column[0]) for column in zip(*parts, strict=True))
         return *dxs, dcos.to(cos.dtype), dsin.to(sin.dtype)

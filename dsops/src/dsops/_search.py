@@ -65,11 +65,15 @@ def improve(q: QuantizedTensor, x: Tensor) -> None:
     parts = [part.reshape(-1, part.shape[-1]) for part in (x, *q._parts().values())]
     for start in range(0, len(parts[0]), step):
         rows, data, *tables = (part[start : start + step] for part in parts)
-        codes, *found = _best(rows[:, columns].float(), exists, -(2 ** (bits - 1)), q.offset is None)
+        codes, *found = _best(
+            rows[:, columns].float(), exists, -(2 ** (bits - 1)), q.offset is None
+        )
         is_kept = ~((tables[0][..., None] > 0) & found[0].isfinite() & found[1].isfinite())
         for table, values in zip(tables, found, strict=False):
             table.copy_(torch.where(is_kept[..., 0], table, values[..., 0]))
-        codes, is_kept = (t.flatten(1)[:, :width] for t in (codes.to(torch.int8), is_kept.expand_as(codes)))
+        codes, is_kept = (
+            t.flatten(1)[:, :width] for t in (codes.to(torch.int8), is_kept.expand_as(codes))
+        )
         if bits == 4:
             nibbles = functional.pad(codes, (0, width % 2)).view(torch.uint8) & 15
             codes, is_kept = nibbles[:, ::2] | nibbles[:, 1::2] << 4, is_kept[:, ::2]

@@ -43,7 +43,9 @@ def of(args: tuple[Any, ...]) -> bool:
 
 def are_plain(args: tuple[Any, ...]) -> bool:
     """torch.compile can trace this."""
-    return all(arg is None or type(arg) is torch.Tensor or type(arg) is torch.nn.Parameter for arg in args)
+    return all(
+        arg is None or type(arg) is torch.Tensor or type(arg) is torch.nn.Parameter for arg in args
+    )
 
 
 def is_batched(arg: Any) -> bool:

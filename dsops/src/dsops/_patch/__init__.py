@@ -14,7 +14,14 @@ from dsops._patch import attention, block, head, layers, mlp, swap
 from dsops._patch.probe import Unsuitable
 
 # Each gives the replacement for a module, or None if that is of another kind.
-_KINDS = (layers.norm, layers.activation, mlp.gated, attention.rotary, block.pre_norm, head.language_model)
+_KINDS = (
+    layers.norm,
+    layers.activation,
+    mlp.gated,
+    attention.rotary,
+    block.pre_norm,
+    head.language_model,
+)
 _WORTH_A_WORD = re.compile("norm|mlp|feedforward|experts|attention", re.IGNORECASE)
 
 

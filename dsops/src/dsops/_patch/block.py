@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from dsops._patch import layers, probe
-from dsops._patch.swap import Replacement, is_unobserved, replacement_of
+from dsops._patch.swap import Replacement, called, is_unobserved, replacement_of
 
 _FIRST, _SECOND = "input_layernorm", "post_attention_layernorm"
 _CHILDREN = {_FIRST, "self_attn", _SECOND, "mlp"}
@@ -23,10 +23,10 @@ def _methods(original: Any, defaults: tuple[tuple[str, Any], ...]) -> dict[str, 
         norm = children[_SECOND]
         if len(args) != 1 or not (hasattr(type(norm), "_dsops_add") and is_unobserved(norm)):
             return original.forward(self, *args, **kwargs)
-        normal = children[_FIRST](args[0])
-        attended, _ = children["self_attn"](hidden_states=normal, **{**keywords, **kwargs})
+        normal = called(children[_FIRST])(args[0])
+        attended, _ = called(children["self_attn"])(hidden_states=normal, **{**keywords, **kwargs})
         normal, total = norm._dsops_add(attended, args[0])
-        return total + children["mlp"](normal)
+        return total + called(children["mlp"])(normal)
 
     return {"forward": forward}
 
@@ -61,7 +61,9 @@ def _probe(module: Module, defaults: dict[str, Any]) -> None:
 
     for call in probe.calls(module, _modules=stubs):
         for given in ({}, {name: _Token() for name in (*defaults, "any_other")}):
-            probe.matching(functools.partial(call, **given), {None: expected}, [probe.sample(2, 3, 8)])
+            probe.matching(
+                functools.partial(call, **given), {None: expected}, [probe.sample(2, 3, 8)]
+            )
             if stubs["self_attn"].given != defaults | given:
                 raise probe.Unsuitable("it does not hand its attention just its own arguments")
 

@@ -20,11 +20,11 @@ _state = threading.local()  # has_labels: this thread is in a forward pass that 
 
 _KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")
 # transformers hands its loss all of a call's other keywords. Any but these may be meant for it.
-_FOR_THE_LAYERS = frozenset(
-    """output_attentions output_hidden_states output_router_logits return_dict use_cache is_causal
-    position_ids cache_position seq_idx cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k
-    """.split()
-)
+_FOR_THE_LAYERS = {
+    *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
+    *("use_cache", "is_causal", "position_ids", "cache_position", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+}
 
 
 def _shifted_loss(
@@ -93,7 +93,9 @@ def _model_methods(original: Any, theirs: Any) -> dict[str, Any]:
 
 
 def _can_defer(head: Any, x: Tensor) -> bool:
-    if _watchers.is_compiling() or not (getattr(_state, "has_labels", False) and torch.is_grad_enabled()):
+    if _watchers.is_compiling() or not (
+        getattr(_state, "has_labels", False) and torch.is_grad_enabled()
+    ):
         return False
     # Hooks and FSDP's views may take the weight away when the head returns.
     is_plain = type(head.weight) is Parameter and is_unobserved(head) and not _watchers.of((x,))

@@ -20,12 +20,16 @@ def _eps(value: float | None) -> float:
     return torch.finfo(torch.float32).eps if value is None else float(value)
 
 
-def _norm_methods(original: Any, eps: str, center: bool, offset: float, has_bias: bool) -> dict[str, Any]:
+def _norm_methods(
+    original: Any, eps: str, center: bool, offset: float, has_bias: bool
+) -> dict[str, Any]:
     def arguments(self: Any, x: Any) -> tuple[Any, ...] | None:
         """The op's after x, if it gives what the module would."""
         own = self._parameters  # Module.__getattr__ is slow, and needed only for FSDP's views
-        weight = own["weight"] if "weight" in own else self.weight
-        bias = own["bias"] if "bias" in own else self.bias if has_bias else None
+        if (weight := own.get("weight")) is None:
+            weight = self.weight
+        if (bias := own.get("bias")) is None and has_bias:
+            bias = self.bias
         if not is_servable(x) or x.shape[-1] != weight.shape[0]:
             return None
         # With mixed dtypes, and for torch's layer norm under autocast, the result may be wider.
@@ -43,7 +47,11 @@ def _norm_methods(original: Any, eps: str, center: bool, offset: float, has_bias
 
     def add(self: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of their sum, and that sum."""
-        if x.dtype is residual.dtype and x.shape == residual.shape and (others := arguments(self, x)):
+        if (
+            x.dtype is residual.dtype
+            and x.shape == residual.shape
+            and (others := arguments(self, x))
+        ):
             return _norm.add_norm(x, residual, *others)
         return self.forward(total := residual + x), total
 

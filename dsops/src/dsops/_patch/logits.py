@@ -56,7 +56,11 @@ class Recipe:
                     "layer or its input has changed since the forward pass. Read them sooner."
                 )
             device = self.layer.tensors[0].device.type
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(device, enabled=False):
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch.autocast(device, enabled=False),
+            ):
                 self.made = functional.linear(*self.layer.tensors)
                 for op, args, kwargs in self.steps:
                     self.made = op(self.made, *args, **kwargs)
@@ -104,7 +108,9 @@ class Logits(Tensor):
                 return cls(longer, first.shape, kwargs.get("dtype", first.dtype), first.device)
             if torch.Tag.inplace_view in op.tags:
                 raise RuntimeError(f"a patched model's logits do not take {op}. Clone them first.")
-        args, kwargs = tree_map(lambda a: a.recipe.value() if isinstance(a, cls) else a, (args, kwargs))
+        args, kwargs = tree_map(
+            lambda a: a.recipe.value() if isinstance(a, cls) else a, (args, kwargs)
+        )
         return op(*args, **kwargs)
 
 
@@ -140,7 +146,11 @@ def unread(logits: Tensor) -> tuple[Layer, float | None] | None:
     """The layer and the soft cap, if that is all there is to these logits."""
     if not (isinstance(logits, Logits) and logits.grad_fn and (layer := logits.recipe.layer)):
         return None
-    steps = [(op, *args) for op, args, kwargs in logits.recipe.steps if kwargs != {"dtype": torch.float32}]
+    steps = [
+        (op, *args)
+        for op, args, kwargs in logits.recipe.steps
+        if kwargs != {"dtype": torch.float32}
+    ]
     cap = steps[0][1] if steps and steps[0][0] is aten.div.Tensor else None
     capping = [(aten.div.Tensor, cap), (aten.tanh.default,), (aten.mul.Tensor, cap)]
     is_known = not steps or (steps == capping and cap > 0)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter, functional
 
 from dsops import _autocast, _reference, _watchers
+from dsops._gates import GATES
 from dsops._patch import probe
 from dsops._patch.swap import Replacement, is_servable, is_unobserved, own_class
-from dsops._gates import GATES
 
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"))
 _FEW_ROWS = 2
@@ -47,7 +47,7 @@ class _Lean(torch.autograd.Function):
 
 
 def _lean_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None:
-    """x and the three weights, if `_Lean` saves memory here and nothing can tell it from the modules."""
+    """x and the three weights, if `_Lean` saves memory and nothing can tell it from the modules."""
     if _watchers.is_compiling() or _saving_hooks(False) or not x.numel():
         return None
     if not all(type(p) is Linear and p.bias is None and is_unobserved(p) for p in projections):
@@ -61,7 +61,12 @@ def _lean_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None
 
 def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | None:
     """Those of the gate and of up, if x has so few rows that launches cost more than products."""
-    if not x.is_cuda or _watchers.is_compiling() or x.numel() > _FEW_ROWS * x.shape[-1] or _autocast.is_on(x):
+    if (
+        not x.is_cuda
+        or _watchers.is_compiling()
+        or x.numel() > _FEW_ROWS * x.shape[-1]
+        or _autocast.is_on(x)
+    ):
         return None
     weights = []
     for layer in projections[:-1]:
@@ -118,7 +123,9 @@ def gated(module: Module) -> dict[Module, Replacement] | None:
     if not (names := next((names for names in _PROJECTIONS if children.keys() >= {*names}), None)):
         return None
     others = {name: child for name, child in children.items() if name not in names}
-    if module._parameters or any(next(child.parameters(), None) is not None for child in others.values()):
+    if module._parameters or any(
+        next(child.parameters(), None) is not None for child in others.values()
+    ):
         raise probe.Unsuitable("it has parameters besides those of its projections")
     with probe.isolated():
         width, wide = 16, 24
@@ -129,7 +136,9 @@ def gated(module: Module) -> dict[Module, Replacement] | None:
             kind: functools.partial(_through, reference, list(small.values()))
             for kind, reference in _REFERENCES.items()
         }
-        for call, size in itertools.product(probe.calls(module, _modules=small), (0.01, 1.5, 100.0)):
+        for call, size in itertools.product(
+            probe.calls(module, _modules=small), (0.01, 1.5, 100.0)
+        ):
             found, _ = probe.matching(call, found, [probe.sample(2, 5, width, size=size)], weights)
     skipped = tuple((name, own_class(child)) for name, child in others.items())
     kind = next(iter(found))

@@ -15,11 +15,13 @@ DTYPE = torch.float32  # whatever the default is
 
 # Samples cannot rule out a clamp, a branch on values or a rare random change. So besides views and
 # casts, only these ops may take part: what they make of some inputs shows what they make of all.
-_SMOOTH = frozenset(
-    """add sub rsub mul div neg pow sqrt rsqrt reciprocal mean sum var var_mean linalg_vector_norm
-    exp erf tanh sigmoid silu gelu native_layer_norm _fused_rms_norm mm addmm cat stack clone
-    _to_copy _unsafe_view constant_pad_nd _log_softmax nll_loss_forward""".split()
-)
+_SMOOTH = {
+    *("add", "sub", "rsub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal"),
+    *("mean", "sum", "var", "var_mean", "linalg_vector_norm", "mm", "addmm"),
+    *("exp", "erf", "tanh", "sigmoid", "silu", "gelu", "native_layer_norm", "_fused_rms_norm"),
+    *("_log_softmax", "nll_loss_forward"),
+    *("cat", "stack", "clone", "_to_copy", "_unsafe_view", "constant_pad_nd"),
+}
 
 
 class Unsuitable(Exception):
@@ -42,10 +44,10 @@ class _Recorder(TorchDispatchMode):
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """From the caller's modes and random numbers."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
+    no_autocast, own_random = torch.autocast("cpu", enabled=False), torch.random.fork_rng([])
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast, own_random:
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def sample(*shape: int, size: float = 1.0) -> Tensor:
@@ -59,7 +61,9 @@ def calls(module: Module, **members: Mapping[str, Any]) -> Iterator[Callable[...
     def stand_in(original: Any, training: bool) -> Any:
         twin = copy.copy(original)
         children = {name: m and stand_in(m, training) for name, m in original._modules.items()}
-        vars(twin).update(training=training, _modules=children, _forward_hooks={}, _forward_pre_hooks={})
+        vars(twin).update(
+            training=training, _modules=children, _forward_hooks={}, _forward_pre_hooks={}
+        )
         return twin
 
     for training in (True, False):

@@ -1,6 +1,6 @@
 """Gives one module other methods, by a subclass that passes for its class.
 
-Unlike methods that are bound to the module, those follow it into copies and DataParallel's replicas.
+Unlike methods that are bound to the module, those follow it into copies and replicas.
 """
 
 import functools
@@ -66,11 +66,18 @@ def is_unobserved(module: Module) -> bool:
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
-        or module._backward_pre_hooks
+        or module.__dict__.get("_backward_pre_hooks")  # from torch 2.0 on
+        or every_module._global_backward_hooks
         or every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def called(module: Module) -> Callable[..., Any]:
+    """The module, or its forward if a call would only add its microseconds to that."""
+    is_plain = type(module).__call__ is Module.__call__ and module._compiled_call_impl is None
+    return module.forward if is_plain and is_unobserved(module) else module
 
 
 def is_servable(x: Any) -> bool:
