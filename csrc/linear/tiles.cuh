@@ -149,7 +149,7 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (ScalesAfter) {
-          w[i] = Decoder<T, Q>::unscaled(codes[i].word[chunk]);
+          w[i] = Decoder<T, kInt4>::unscaled(codes[i].word[chunk]);
         } else {
           w[i] = Decoder<T, Q>{from_bits(scales.word[i]), from_bits(offsets.word[i])}(codes[i].word,
                                                                                       chunk);
