@@ -12,7 +12,7 @@ from torch import Tensor
 import dsops
 from benchmarks import contenders
 from benchmarks.cases import Case
-from dsops._selftest import is_float
+from dsops._selftest.compare import is_float
 
 ROTATION_BYTES = 2**31  # inputs take turns, so that a large one is never still in a cache
 CALLS, ROUNDS = 20, 9

@@ -1,18 +1,14 @@
-"""Runs GPT-2 on dsops's norms, GELU and softmax, then with its weights quantized.
+"""Runs GPT-2 on dsops's norms, GELU and softmax, called by hand, and compares the logits.
 
 pip install transformers && python examples/gpt2.py [--model NAME_OR_FOLDER] [--text FILE]
 """
 
-import argparse
 import copy
-from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-import transformers
+from perplexity import model_and_windows
 from torch import Tensor
-from torch.nn import functional
 
 import dsops
 
@@ -45,53 +41,9 @@ def compare(model: Any, tokens: Tensor) -> None:
     for count in (32, 128, 512):
         gaps = (ours - theirs, ours - exact, theirs - exact)
         print(f"| {count} |", *(f"{gap[:, :count].abs().max():.1e} |" for gap in gaps))
-    print()
-
-
-def perplexity(model: Any, windows: Tensor) -> float:
-    losses = [functional.cross_entropy(logits(model, w[None])[0, :-1], w[1:]) for w in windows]
-    return torch.stack(losses).mean().exp().item()
-
-
-def quantized(model: Any, **how: Any) -> tuple[Any, float]:
-    """A copy whose blocks' matrices have been through dsops, and its bits for each such weight."""
-    model, size, count = copy.deepcopy(model), 0, 0
-    for weight in (p for p in model.transformer.h.parameters() if p.dim() == 2):
-        q = dsops.quantize(weight.T, **how)  # so that a group runs along the inputs
-        weight.copy_(dsops.dequantize(q).T)
-        size += sum(t.nbytes for t in (q.data, q.scale, q.offset) if t is not None)
-        count += weight.numel()
-    return model, 8 * size / count
-
-
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--windows", type=int, default=8, help="of 512 tokens each (default: 8)")
-    args = parser.parse_args()
-
-    text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "types")).split())
-    text = args.text.read_text(encoding="utf-8-sig") if args.text else text
-    encoded = transformers.AutoTokenizer.from_pretrained(args.model)(text, verbose=False)
-    tokens = torch.tensor(encoded.input_ids[: 512 * args.windows])
-    if len(tokens) < 512:
-        parser.error(f"the text has {len(tokens)} tokens; expected at least 512")
-    windows = tokens.unfold(0, 512, 512)
-    model = transformers.GPT2LMHeadModel.from_pretrained(args.model).float().eval()
-
-    compare(model, windows[:1])
-    print(f"| Weights | Bits | Perplexity on {windows.numel()} tokens |\n|---|--:|--:|")
-    print(f"| fp32 | 32 | {perplexity(model, windows):.2f} |")
-    schemes: dict[str, dict[str, Any]] = {
-        **{f"{name}, group 128": {"format": name} for name in ("int8", "fp8", "int4")},
-        "int4, group 32, asymmetric": {"format": "int4", "group_size": 32, "symmetric": False},
-    }
-    for name, how in schemes.items():
-        smaller, bits = quantized(model, **how)
-        print(f"| {name} | {bits:g} | {perplexity(smaller, windows):.2f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    gpt2, windows = model_and_windows(__doc__)
+    with torch.no_grad():
+        compare(gpt2, windows[:1])

@@ -35,4 +35,4 @@ def tokens(batch: int, length: int, device: str) -> torch.Tensor:
 
 
 def gibibytes(model: Any) -> float:
-    return sum(t.nbytes for t in (*model.parameters(), *model.buffers())) / 2**30
+    return int(sum(t.nbytes for t in (*model.parameters(), *model.buffers()))) / 2**30

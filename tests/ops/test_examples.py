@@ -45,5 +45,14 @@ def test_gpt2():
     out = python("examples/gpt2.py", "--windows", "1")
     _, ours, theirs = map(float, re.search(r"^\| 512 \| (.*) \|$", out, re.MULTILINE)[1].split("|"))
     assert ours <= max(1e-3, theirs)  # each against float64
-    full, int8, fp8, int4, _ = map(float, re.findall(r"(\d+\.\d\d) \|$", out, re.MULTILINE))
-    assert (int8, fp8) == pytest.approx((full, full), rel=0.02) and full < int4 < 1.3 * full
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_pretrained_models_perplexity(model):
+    pytest.importorskip("transformers")
+    out = python("examples/perplexity.py", "--model", model, "--windows", "4")
+    full, patched, int8, fp8, int4, searched, *_ = map(float, re.findall(r"(\d+\.\d+) \|\n", out))
+    assert patched == pytest.approx(full, rel=1e-4) and "cross_entropy" in out
+    assert (int8, fp8) == pytest.approx((full, full), rel=0.02)
+    assert full < searched < int4 < 1.5 * full

@@ -18,7 +18,7 @@ class Gate(NamedTuple):
 
 
 def _again(name: str, *options: Option) -> Callable[..., Any]:
-    arguments = (leading("gate"), Input("up"), Input("dy"), *options)
+    arguments: tuple[Input | Option, ...] = (leading("gate"), Input("up"), Input("dy"), *options)
     outputs = (Output("dgate"), Output("dup"), Output("y"))
     return define(Op(f"{name}_again_backward", arguments, outputs, kernel=f"{name}_backward"))
 

@@ -26,15 +26,9 @@ def _check_width(a: Args) -> None:
 
 def _most_rows(a: Args) -> int:
     """The kernel decodes the weight for every few rows. Past this many, once is cheaper."""
-    if not a.x.is_cuda:
-        return 4
-    has_tensor_cores = not torch.version.hip and torch.cuda.get_device_capability(a.x.device) >= (
-        8,
-        0,
-    )
     width, lane = a.x.shape[-1], 32 if a.format == "int4" else 16
     suits = a.x.dtype != torch.float32 and width % lane == min(a.group_size, width) % lane == 0
-    return 128 if has_tensor_cores and suits and len(a.data) >= 32 else 4
+    return 128 if _matmul.is_ampere_or_later(a.x) and suits and len(a.data) >= 32 else 4
 
 
 def _for_many_rows(a: Args) -> Tensor | None:
@@ -43,17 +37,17 @@ def _for_many_rows(a: Args) -> Tensor | None:
         return None
     dtype = _matmul.dtype_for(a.x)
     x = a.x.reshape(a.x.shape[:-1].numel(), width).to(dtype)
-    y = x.new_empty(len(x), features)
+    y: Tensor = x.new_empty(len(x), features)
     # A CPU's part of the weight stays in its cache, and a GPU's is only kept from being huge.
     step = max((2**26 if x.is_cuda else 2**20) // max(width, 1) // 128, 1) * 128
     for start in range(0, features, step):
-        data, scale, offset, bias = (
-            None if whole is None else whole[start : start + step]
-            for whole in (a.data, a.scale, a.offset, a.bias)
+        part = slice(start, start + step)
+        offset, bias = (None if whole is None else whole[part] for whole in (a.offset, a.bias))
+        weight = dequantized(
+            a.data[part], a.scale[part], offset, a.format, a.group_size, width, dtype
         )
-        weight = dequantized(data, scale, offset, a.format, a.group_size, width, dtype)
         bias = None if bias is None else bias.to(dtype)
-        _matmul.linear(x, weight, bias, y[:, start : start + step])
+        _matmul.linear(x, weight, bias, y[:, part])
     return y.view(*a.x.shape[:-1], features).to(a.x.dtype)
 
 

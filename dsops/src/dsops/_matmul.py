@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-_HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads() and not torch.version.hip
+_HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads()
+
+
+def is_ampere_or_later(x: Tensor) -> bool:
+    is_nvidias = x.is_cuda and not torch.version.hip
+    return is_nvidias and torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
 def dtype_for(x: Tensor) -> torch.dtype:
@@ -23,7 +28,7 @@ def accumulate(a: Tensor, b: Tensor, total: Tensor, is_first: bool) -> None:
     beta = 0 if is_first else 1
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=beta)
-    elif _HAS_OUT_DTYPE and a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
+    elif _HAS_OUT_DTYPE and is_ampere_or_later(a):
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
     else:
         product = torch.mm(a, b, out=a.new_empty(total.shape))

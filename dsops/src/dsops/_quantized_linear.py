@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsops import _state
 from dsops._linear import linear
-from dsops._quantize import quantize
+from dsops._quantize import parts_of, quantize
 from dsops._quantized import QuantizedTensor
 
 _FROZEN = "a QuantizedLinear's weight cannot be changed. Merge or edit weights before quantizing."
@@ -66,13 +66,8 @@ class QuantizedLinear(torch.nn.Linear):
     @classmethod
     def from_weight(cls, q: QuantizedTensor, bias: Tensor | None = None) -> "QuantizedLinear":
         """A layer that holds q, of shape [out_features, in_features], and this bias."""
-        linear(
-            q.data.new_empty(0, q.shape[-1], dtype=q.dtype)
-            if isinstance(q, QuantizedTensor)
-            else q,
-            q,
-            bias,
-        )
+        no_rows = parts_of(q)[0].new_empty(0, q.shape[-1], dtype=q.dtype)
+        linear(no_rows, q, bias)  # for its checks
         layer = cls.__new__(cls)
         layer._hold(q, bias)
         return layer
@@ -124,7 +119,7 @@ class QuantizedLinear(torch.nn.Linear):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update(_state.flatten_state_dict({prefix + "weight": self.weight}))
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(  # type: ignore[no-untyped-def]
         self, state, prefix, metadata, strict, missing, unexpected, errors

@@ -60,7 +60,7 @@ def _ours(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
         if alive := layer():  # the caller still holds logits that are not computed
             alive.copy_parameters()
 
-    loss.register_hook(keep_for_late_readers)  # type: ignore[no-untyped-call]
+    loss.register_hook(keep_for_late_readers)
     return loss
 
 

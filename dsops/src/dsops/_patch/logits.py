@@ -151,7 +151,7 @@ def unread(logits: Tensor) -> tuple[Layer, float | None] | None:
         for op, args, kwargs in logits.recipe.steps
         if kwargs != {"dtype": torch.float32}
     ]
-    cap = steps[0][1] if steps and steps[0][0] is aten.div.Tensor else None
+    cap: Any = steps[0][1] if steps and steps[0][0] is aten.div.Tensor else None
     capping = [(aten.div.Tensor, cap), (aten.tanh.default,), (aten.mul.Tensor, cap)]
     is_known = not steps or (steps == capping and cap > 0)
     return (layer, cap) if is_known and layer.is_unchanged() else None

@@ -81,7 +81,11 @@ def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | N
 
 def _project(layer: Any, x: Tensor) -> Any:
     """Decoding waits for the host, and a module's call takes a fifth of a small product's time."""
-    if type(layer) is Linear and len(own := layer._parameters) == 2 and is_unobserved(layer):
+    if (
+        type(layer) is Linear
+        and len(own := vars(layer)["_parameters"]) == 2
+        and is_unobserved(layer)
+    ):
         return functional.linear(x, own["weight"], own["bias"])
     return layer(x)
 

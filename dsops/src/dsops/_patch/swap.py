@@ -29,7 +29,7 @@ def _subclass(original: type, replacement: Replacement, forward: Any) -> type:
     body = replacement.methods(original, *replacement.settings)
     body |= {"_dsops_replacement": replacement, "__reduce_ex__": reduce}
     body |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(original)(original.__name__, (original,), body)  # type: ignore[no-any-return]
+    return type(original)(original.__name__, (original,), body)
 
 
 def _revived(original: Any, replacement: Replacement) -> Any:
@@ -37,7 +37,8 @@ def _revived(original: Any, replacement: Replacement) -> Any:
 
 
 def replace(module: Module, replacement: Replacement) -> None:
-    module.__class__ = _subclass(type(module), replacement, type(module).forward)
+    kind: Any = type(module)
+    module.__class__ = _subclass(kind, replacement, kind.forward)
 
 
 def replacement_of(module: Module) -> Replacement | None:
