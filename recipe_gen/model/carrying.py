@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recipe_gen.carried.op_test.promises import RECORDED
-from recipe_gen.model import environment, requirements
+from recipe_gen.model import environment, modules, requirements
 from recipe_gen.model.manifest import Manifest, Module, Output
 from recipe_gen.model.plan import Carried
 from recipe_gen.model.variant import Variant
@@ -70,17 +70,20 @@ def op_test(manifest: Manifest, variants: Mapping[str, Variant]) -> Carried:
             row["links_torch"] = own_builds[row["output"]]
     if missing := [entry.value for output in outputs for entry in output.build.missing_libraries]:
         expected["missing_libraries"] = list(dict.fromkeys(missing))
+    excused = {label: modules.left_out(manifest, variant) for label, variant in variants.items()}
+    if any(excused.values()):
+        expected["left_out"] = excused
     needed = {
         "pip_check": any(map(programs, outputs)),
         "bundle": _has_rocm(variants),
         "declare": any(variant.follows_torch for variant in variants.values()),
     }
-    modules = [
+    files = [
         "__main__",
         *CHECKS,
         *(name for name, is_needed in needed.items() if is_needed),
     ]
-    return Carried("op_test", modules, "expected.json", expected)
+    return Carried("op_test", files, "expected.json", expected)
 
 
 def forcing(manifest: Manifest, variants: Mapping[str, Variant]) -> Carried | None:
@@ -95,10 +98,10 @@ def forcing(manifest: Manifest, variants: Mapping[str, Variant]) -> Carried | No
 
 
 def forcing_folder(parts: Sequence[str], settings: Mapping[str, Any], has_rocm: bool) -> Carried:
-    modules = [
+    files = [
         "__main__",
         "launch",
         "watch",
         *(name for part in parts for name in _PART_MODULES[part]),
     ]
-    return Carried("forcing", modules + ["calls", "rocm"] * has_rocm, "settings.json", settings)
+    return Carried("forcing", files + ["calls", "rocm"] * has_rocm, "settings.json", settings)

@@ -44,6 +44,7 @@ Name = Annotated[str, AfterValidator(_name)]
 Flag = Annotated[str, AfterValidator(_flag)]
 Variable = Annotated[str, _like(r"[A-Za-z_]\w*", "the name of an environment variable")]
 ArchSample = Annotated[str, _like(r"(sm_)?\d+\.?\d[ ,;]+[\w ,;.+]+", "a sample list like '80;90'")]
+Reason = Annotated[str, _like(r"[^\x00-\x1f]*\w[^\x00-\x1f]*", "one line that says why")]
 Part = Literal["compilers", "gpu-probes", "parallel", "fast"]
 FORCING_PARTS: tuple[Part, ...] = ("compilers", "gpu-probes", "parallel")  # all but the last
 # One value for every variant, or one for each CUDA version.
@@ -198,6 +199,8 @@ class Module(Table):
     output: Name | None = None
     condition: Condition = ALWAYS
     when: Variable | None = None
+    or_when: Variable | None = None
+    left_out: Reason | None = None
     variants: Literal["all", "cpu", "cuda", "rocm"] = "all"
     device_code: bool = True
     uses_cuda: bool = False
@@ -219,6 +222,8 @@ class Module(Table):
     def _dtypes_are_used(self) -> "Module":
         if any("{dtype}" in function for function in self.functions) != bool(self.dtypes):
             raise ValueError("needs both `dtypes` and a function name with {dtype}, or neither")
+        if self.or_when and not self.when:
+            raise ValueError("has `or-when` and no `when`")
         return self
 
     def function_names(self) -> list[str]:

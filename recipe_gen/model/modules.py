@@ -11,14 +11,18 @@ from recipe_gen.model.variant import Variant
 _OFF = ("", "0", "false", "no", "off")
 
 
+def _switch(manifest: Manifest, variant: Variant, *names: str | None) -> Entry:
+    """The value of the last of these that is set."""
+    shared = [(name, Entry(value)) for name, value in environment.shared(manifest.switches).items()]
+    values = dict([*shared, *variant.env])
+    return [Entry(""), *(values[name] for name in names if name in values)][-1]
+
+
 def _is_built(manifest: Manifest, module: Module, variant: Variant) -> bool:
     remainder = variant.remainder(module.condition)
     if module.variants not in ("all", variant.backend) or remainder == NEVER:
         return False
-    switch = Entry("1")
-    if module.when:
-        common = Entry(environment.shared(manifest.switches).get(module.when, ""))
-        switch = [common, *(entry for name, entry in variant.env if name == module.when)][-1]
+    switch = _switch(manifest, variant, module.or_when, module.when) if module.when else Entry("1")
     if remainder != ALWAYS or switch.when != ALWAYS or not isinstance(switch.value, str):
         raise InputError(
             f"whether {variant.name} has the module {module.name} is not known until it is built. "
@@ -47,8 +51,14 @@ def _forms(module: Module, variant: Variant) -> Iterator[Module]:
         )
 
 
+def left_out(manifest: Manifest, variant: Variant) -> dict[str, str]:
+    """The modules that the switches ask for and the tests do not, with the reasons."""
+    excused = (m for m in manifest.modules if m.left_out and _is_built(manifest, m, variant))
+    return {module.name: str(module.left_out) for module in excused}
+
+
 def of(manifest: Manifest, variant: Variant) -> tuple[Module, ...]:
-    built = (module for module in manifest.modules if _is_built(manifest, module, variant))
+    built = (m for m in manifest.modules if not m.left_out and _is_built(manifest, m, variant))
     owner = {"output": manifest.package.name} if manifest.outputs else {}
     owned = (module if module.output else module.model_copy(update=owner) for module in built)
     found = tuple(form for module in owned for form in _forms(module, variant))

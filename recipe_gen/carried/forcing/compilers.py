@@ -51,7 +51,7 @@ def identity(env: Mapping[str, str]) -> list[Any]:
     return [programs, _host_compilers(env), nvcc, nvcc and os.path.realpath(nvcc)]
 
 
-def _toolkit_home(nvcc: str) -> Path:
+def toolkit_home(nvcc: str) -> Path:
     # The nvcc on PATH may be a script or a link. A dry run says where the real one is.
     plan = subprocess.run(
         [nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True, check=False
@@ -85,7 +85,7 @@ def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> Non
         if (nvcc := find_nvcc(env)) is None:
             raise SystemExit("error: there is no nvcc on PATH or in CUDA_HOME")
         # Builds go from CUDA_HOME to nvcc and back, so they get a toolkit that differs only there.
-        home, ours = _toolkit_home(nvcc), folder / "cuda"
+        home, ours = toolkit_home(nvcc), folder / "cuda"
         mirror(home, ours, lambda name: name != "bin")
         mirror(home / "bin", ours / "bin", _TOOLKIT_PROGRAM.match)
         wrapper = wrap(ours / "bin" / "nvcc", "nvcc", nvcc)

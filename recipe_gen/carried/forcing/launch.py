@@ -24,7 +24,7 @@ from . import BUILD_VARIABLE, FOLDER_VARIABLE, LOG_VARIABLE, digest, linkage_fla
 _WATCH_SECONDS = 0.05  # less than any compile takes
 
 
-def _home() -> Path:
+def home() -> Path:
     """For this user's toolchains. It can be deleted whenever no build needs it."""
     home = Path(tempfile.gettempdir()).resolve() / f"recipe-gen-{os.getuid()}"
     home.mkdir(mode=0o700, exist_ok=True)
@@ -43,7 +43,7 @@ def _prepare(settings: Mapping[str, Any], env: dict[str, str]) -> None:
     files = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in (".py", ".h"))
     code = {path.name: path.read_text(encoding="utf-8") for path in files}
     wrapped = [part.identity(env) for part in parts if hasattr(part, "identity")]
-    folder = _home() / digest([settings, code, sys.executable, wrapped])
+    folder = home() / digest([settings, code, sys.executable, wrapped])
     os.environ[FOLDER_VARIABLE] = env[FOLDER_VARIABLE] = str(folder)
     for name, text in code.items():
         write(folder / "forcing" / name, text)

@@ -17,7 +17,7 @@ from recipe_gen import output
 from recipe_gen.carried.forcing import KEEP_VARIABLE
 from recipe_gen.carried.forcing.compilers import find_nvcc
 from recipe_gen.carried.forcing.rocm import find_hipcc
-from recipe_gen.commands.exec import outputs
+from recipe_gen.commands.exec import outputs, wheels
 from recipe_gen.errors import InputError
 from recipe_gen.formats import carried
 from recipe_gen.model import (
@@ -55,10 +55,10 @@ def _toolkit(declared: str | None) -> Toolkit:
     return toolkits.toolkit(found[1])
 
 
-def _torch(declared: str | None) -> Torch | None:
+def _torch(declared: str | None, path: list[str]) -> Torch | None:
     if declared is not None:
         return toolkits.torch(declared)
-    installed = next(iter(importlib.metadata.distributions(name="torch")), None)
+    installed = next(iter(importlib.metadata.distributions(name="torch", path=path)), None)
     return toolkits.torch(".".join(installed.version.split(".")[:2])) if installed else None
 
 
@@ -87,10 +87,10 @@ def _project() -> _Project:
     return _Project(Switches.model_validate({"cuda": forcing, "rocm": forcing}))
 
 
-def _cuda_variant(args: argparse.Namespace, project: _Project) -> Variant:
+def _cuda_variant(args: argparse.Namespace, project: _Project, path: list[str]) -> Variant:
     toolkit, floors = _toolkit(args.cuda), project.floors
     matrix.check_floor("CUDA", toolkit.version, floors.cuda)
-    limits = targets.Limits(toolkit, _PLATFORM, _torch(args.torch), matrix.arch_floor(floors))
+    limits = targets.Limits(toolkit, _PLATFORM, _torch(args.torch, path), matrix.arch_floor(floors))
     chosen = targets.choose(limits, args.archs and archs.parse(" ".join(args.archs)))
     return Variant(_PLATFORM, toolkit.pinning, toolkit, chosen)
 
@@ -145,7 +145,9 @@ def _audit(written: outputs.Written, project: _Project, variant: Variant) -> int
     from recipe_gen.commands.audit.promises import Promises
     from recipe_gen.commands.exec import verdict
 
-    modules = [m for m in project.modules if m.variants in ("all", variant.backend)]
+    modules = [
+        m for m in project.modules if m.variants in ("all", variant.backend) and not m.left_out
+    ]
     promises = Promises("exec", variant.targets, modules, allows_own_archs=True)
     is_ok, text = verdict.judge(written, promises, project.waivers)
     print(text, file=sys.stderr)
@@ -158,12 +160,19 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("no command was given. Put one after --, such as `-- pip wheel .`")
     if not shutil.which(command[0]):
         raise InputError(f"{command[0]} is not a program on PATH.")
-    project = _project()
-    variant = _cuda_variant(args, project) if args.rocm is None else _rocm_variant(args, project)
+    project, path = _project(), wheels.python_path(command)
+    is_cuda = args.rocm is None
+    variant = _cuda_variant(args, project, path) if is_cuda else _rocm_variant(args, project)
     switches = project.switches
     exported = _exported(switches, variant)
     title = f"CUDA {variant.key}:" if variant.toolkit else f"ROCm {args.rocm}:"
     print(title, *(f"{name}={value}" for name, value in exported.items()), file=sys.stderr)
+    env = {**os.environ, **exported}
+    if is_cuda:
+        libraries, variables = wheels.lent(str(find_nvcc(env)), variant.key, path, env)
+        env |= variables
+        if libraries:
+            print(f"From NVIDIA's wheels: {', '.join(libraries)}", file=sys.stderr)
     parts = [*manifest.FORCING_PARTS, *["fast"] * args.fast]
     settings = environment.forcing(parts, switches, variant, project.keep_floor)
     forcing = carrying.forcing_folder(parts, {variant.key: settings}, bool(variant.amd_archs))
@@ -173,8 +182,7 @@ def run(args: argparse.Namespace) -> int:
         output.replace({Path(name): text.encode() for name, text in files.items()})
         launcher = [sys.executable, "-B", f"{scratch}/forcing", variant.key]
         start, linked = Path(scratch).stat().st_mtime_ns, Path(scratch, "linked")
-        keeping = {} if args.no_audit else {KEEP_VARIABLE: str(linked)}
-        env = {**os.environ, **exported, **keeping}
+        env |= {} if args.no_audit else {KEEP_VARIABLE: str(linked)}
         with subprocess.Popen([*launcher, *command], env=env) as process:
             while process.returncode is None:
                 with contextlib.suppress(KeyboardInterrupt):  # the command gets it too

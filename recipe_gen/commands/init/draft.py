@@ -11,7 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from recipe_gen.commands.init import arch_lists, draft_modules, native, needs, scan
 from recipe_gen.commands.init.fetch import Fetched
-from recipe_gen.commands.init.findings import Findings, Settings, joined
+from recipe_gen.commands.init.findings import Extension, Findings, Settings, joined
 from recipe_gen.commands.init.metadata import Metadata
 from recipe_gen.commands.init.names import Channel
 from recipe_gen.commands.init.toml_text import comment, only, pair
@@ -158,10 +158,27 @@ def _switches(project: Project, channel: Channel, wanted: needs.Needs) -> Iterat
         yield "# Without these, a machine with no GPU would not compile what one with a GPU does."
         yield from own
     if found.optional:
-        yield "# TODO: turn on the extensions to build. The tests then require them."
+        yield from _opt_in_switches(found, channel, wanted)
+
+
+def _opt_in_switches(found: Findings, channel: Channel, wanted: needs.Needs) -> Iterator[str]:
+    def advice(added: list[Extension]) -> str:
+        wishes = [needs.wished(extension, found, channel) for extension in added]
+        kept = [e for e, w in zip(added, wishes, strict=True) if not (w and w.is_absent)]
+        names = [*needs.other_libraries(kept, channel), *(w for w in wishes if w)]
+        more = dict.fromkeys(n.text for n in names if n.text not in wanted.host and not n.is_absent)
+        lacking = dict.fromkeys(n.text for n in names if n.is_absent)
+        parts = {"add to host": more, "conda-forge lacks": lacking}
+        return "; ".join(f"{title}: {', '.join(own)}" for title, own in parts.items() if own)
+
+    yield "# TODO: turn on the extensions to build. The tests then require them."
+    if master := found.master_switch:
+        every = [extension for added in found.optional.values() for extension in added]
+        yield "# This turns on each one whose own switch is not set."
+        yield "# " + pair(master, "1", advice(every))
     for name, added in sorted(found.optional.items()):
-        more = [n.text for n in needs.other_libraries(added, channel) if n.text not in wanted.host]
-        yield "# " + pair(name, "1", f"add to host: {', '.join(more)}" if more else "")
+        if name != master:
+            yield "# " + pair(name, "1", advice(added))
 
 
 def _forcing(root: Path, found: Findings, kinds: set[str], scripts: list[str]) -> Iterator[str]:
@@ -208,7 +225,7 @@ def _imports(project: Project, wanted: needs.Needs) -> str:
     packages = {package.partition(".")[0] for package in found.wanted.setup.get("packages", [])}
     own = re.sub(r"\W", "_", (project.about.name or "").lower())
     names = sorted(packages & {own, *(e.name.partition(".")[0] for e in found.every_extension())})
-    if wanted.driver_files:
+    if wanted.imports_driver:
         return pair("imports", only("cpu", names), "a CUDA build needs the driver to be imported")
     return pair("imports", names)
 
@@ -242,6 +259,6 @@ def text(project: Project, channel: Channel, scripts: list[str], folder: Path) -
         *_forcing(root, found, kinds, scripts),
         "\n[test]",
         _imports(project, wanted),
-        *draft_modules.lines(root, found),
+        *draft_modules.lines(root, found, channel),
     ]
     return "\n".join(lines) + "\n"

@@ -5,8 +5,9 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from recipe_gen.commands.init import arch_lists, functions, native
+from recipe_gen.commands.init import arch_lists, functions, native, needs
 from recipe_gen.commands.init.findings import Extension, Findings
+from recipe_gen.commands.init.names import Channel
 from recipe_gen.commands.init.toml_text import WIDTH, comment, pair
 
 _SHOWN_SOURCES = 12
@@ -46,7 +47,9 @@ def _module(
         yield pair("load", "load_library")
     if condition := found.conditions.get(extension.name):
         yield pair("if", condition)
-    yield from (pair(key, value) for key, value in keys.items() if value not in ("all", False))
+    yield from (
+        pair(key, value) for key, value in keys.items() if value not in ("all", False, None)
+    )
     if keys["variants"] != "cpu" and not _has_device_code(root, extension):
         yield pair("device-code", False)
     elif archs := arch_lists.of_module(extension, found):
@@ -58,16 +61,26 @@ def _module(
     yield pair("functions", names, "" if names else "its sources name none for certain")
 
 
-def lines(root: Path, found: Findings) -> Iterator[str]:
+def lines(root: Path, found: Findings, channel: Channel) -> Iterator[str]:
     on_cpu, users = {e.name: e for e in found.cpu_only}, cuda_users(root, found)
     for extension in found.extensions:
         twin = on_cpu.pop(extension.name, None)
         if twin and functions.of(root, twin) != functions.of(root, extension):
             on_cpu[twin.name], twin = twin, None
-        keys = {"variants": "all" if twin else "cuda", "uses-cuda": extension in users}
+        keys: dict[str, object] = {
+            "variants": "all" if twin else "cuda",
+            "uses-cuda": extension in users,
+        }
         yield from _module(root, found, extension, keys)
     for extension in on_cpu.values():
         yield from _module(root, found, extension, {"variants": "cpu"})
     for switch, extensions in sorted(found.optional.items()):
         for extension in extensions:
-            yield from _module(root, found, extension, {"when": switch, "variants": "cuda"})
+            need = needs.wished(extension, found, channel)
+            keys = {
+                "when": switch,
+                "or-when": found.master_switch != switch and found.master_switch,
+                "left-out": need and need.is_absent and f"conda-forge has no {need.text}",
+                "variants": "cuda",
+            }
+            yield from _module(root, found, extension, keys)

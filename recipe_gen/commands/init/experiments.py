@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 
-from recipe_gen.commands.init import arch_lists, native, options, scan
+from recipe_gen.commands.init import arch_lists, native, options, scan, skipped
 from recipe_gen.commands.init.findings import Extension, Findings, Outcome, Settings, joined
 from recipe_gen.commands.init.trials import GPU, Stage, World
 from recipe_gen.model import toolkits
@@ -65,6 +65,12 @@ def _cuda_floor(stage: Stage, env: Settings) -> str | None:
     return str(older[high])
 
 
+def _master(widest: Example, every: set[str], found: Findings) -> str | None:
+    (name,), outcome = widest
+    has_all = {extension.name for extension in outcome.extensions} == every
+    return name if has_all and len(found.optional.keys() - {name}) > 1 else None
+
+
 def _opt_in(stage: Stage, found: Findings) -> Example | None:
     """For a project that builds no kernel by default: records the switches that add extensions.
 
@@ -93,11 +99,15 @@ def _opt_in(stage: Stage, found: Findings) -> Example | None:
         found.wanted, found.extensions = example, example.extensions
         return setting, example
     claimed = {e.name for e in default.extensions}
+    pairs = [pair for pair in pairs if set(pair[0].values()) == {"1"}]
     for env, outcome in pairs:
-        added = [e for e in outcome.extensions if e.name not in claimed]
-        if added and set(env.values()) == {"1"}:
+        if added := [e for e in outcome.extensions if e.name not in claimed]:
             found.optional[next(iter(env))] = added
             claimed |= {e.name for e in added}
+    if len(found.optional) > 1:
+        found.master_switch = _master(pairs[-1], claimed, found)
+    if found.optional and not default.calls:
+        skipped.find(stage, found, [env for env, own in pairs if _shape(own) == _shape(default)])
     return setting, example
 
 
@@ -140,7 +150,7 @@ def _without_a_gpu(stage: Stage, found: Findings, base: Settings, wanted: Outcom
     if _shape(bare) == _shape(wanted):
         return
     for env in _candidates(stage, bare, ["1", "cuda"]):
-        is_opt_in = env.keys() & found.optional.keys()
+        is_opt_in = env.keys() & {*found.optional, found.master_switch}
         if not is_opt_in and _shape(stage.run(World(base | env))) == _shape(wanted):
             found.switches |= env
             return

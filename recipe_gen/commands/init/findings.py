@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from recipe_gen.carried.archs import Arch
 from recipe_gen.model import toolkits
@@ -11,6 +11,14 @@ STAND_INS = "stand-ins"  # the folder, beside the project, of the toolkit and ev
 _LINK = re.compile(r"-l:?(?:lib(?=.*\.(?:so|a)))?([\w+-]+).*")
 _NVCC_FLAGS = ("-lineinfo", "-link", "-lib", "-ltoir")
 Settings = dict[str, str]  # environment variables
+
+
+class Wish(NamedTuple):
+    """What a script looks for, and does without."""
+
+    kind: str  # import or include
+    name: str
+    version: str
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class Outcome:
     programs: list[str] = field(default_factory=list)  # that it ran, and that have no stand-in
     downloads: list[str] = field(default_factory=list)
     questions: list[str] = field(default_factory=list)  # that no stand-in could answer
+    wishes: dict[str, str] = field(default_factory=dict)  # "KIND NAME", and the file that asked
     calls: list[Call] = field(default_factory=list)
     configured: list[Configured] = field(default_factory=list)
     is_waiting: bool = False  # it stopped at its last call
@@ -95,6 +104,8 @@ class Findings:
     wanted: Outcome  # on a machine with a GPU
     extensions: list[Extension] = field(default_factory=list)
     optional: dict[str, list[Extension]] = field(default_factory=dict)  # by the switch for them
+    master_switch: str | None = None  # turns on each of those whose own is not set
+    wishes: dict[str, Wish] = field(default_factory=dict)  # without which one of those is skipped
     cpu_only: list[Extension] = field(default_factory=list)  # what is built with no CUDA at all
     switches: Settings = field(default_factory=dict)  # for the CUDA variants
     shared: Settings = field(default_factory=dict)  # for every variant

@@ -35,6 +35,7 @@ class Needs:
     cuda_run: list[str] = field(default_factory=list)
     cuda_libraries: list[str] = field(default_factory=list)
     driver_files: list[str] = field(default_factory=list)  # that it links, and no package has
+    imports_driver: bool = False  # by more than an opt-in extension
     todos: list[str] = field(default_factory=list)
 
 
@@ -86,6 +87,16 @@ def other_libraries(extensions: Iterable[Extension], channel: Channel) -> list[N
     return [channel.of_library(link) for link in sorted(links) if not is_cuda(link)]
 
 
+def wished(extension: Extension, found: Findings, channel: Channel) -> Name | None:
+    """The package without which the build skips this extension."""
+    if not (wish := found.wishes.get(extension.name)):
+        return None
+    if wish.kind == "include":
+        return channel.of_header(wish.name) or channel.of_library(re.split("[/.]", wish.name)[0])
+    name = channel.of_import(wish.name)
+    return name._replace(text=f"{name.text} {wish.version}.*") if wish.version else name
+
+
 def _cuda(root: Path, found: Findings, needs: Needs) -> None:
     programs = (program for own in found.wanted.configured for program in own.programs)
     extensions = [*found.every_extension(), *programs]
@@ -103,6 +114,8 @@ def _cuda(root: Path, found: Findings, needs: Needs) -> None:
         needs.cuda_build = [*map(toolkits.library_package, linked), *needs.cuda_host]
     drivers = (library.links[0] for library in toolkits.libraries() if library.driver)
     needs.driver_files = [f"lib{link}.so.1" for link in drivers if link in links]
+    always = {link for e in found.extensions for link in e.links} if found.optional else links
+    needs.imports_driver = any(f"lib{link}.so.1" in needs.driver_files for link in always)
 
 
 def of(root: Path, about: Metadata, found: Findings, channel: Channel, python: str) -> Needs:

@@ -26,6 +26,7 @@ from recipe_gen.commands.init.findings import (
     Extension,
     Outcome,
     Settings,
+    Wish,
 )
 from recipe_gen.commands.init.rehearsal import WORLD_VARIABLE
 from recipe_gen.errors import InputError
@@ -51,6 +52,7 @@ class World:
     is_whole: bool = False  # all of the wheel's commands run, to show what they download
     is_dry: bool = False  # it ends where CMake or meson would start
     doubts: bool = False  # what no stand-in knows gets the other answer
+    granted: tuple[Wish, ...] = ()
 
 
 def _extension(row: dict[str, Any]) -> Extension:

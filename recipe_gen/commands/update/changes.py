@@ -28,7 +28,7 @@ def inventory(manifest: Manifest) -> Inventory:
             for name in module.function_names()
         },
         "switch": {
-            **{module.when: module.when for module in manifest.modules if module.when},
+            **{name: name for m in manifest.modules for name in (m.when, m.or_when) if name},
             **{
                 name: f"{name}={values[-1].value}"
                 for t in tables
@@ -66,8 +66,11 @@ def report(old: Manifest, new: Manifest, ours: Manifest) -> list[str]:
         side["function"] = {n: n for n in side["function"] if n.rpartition(".")[0] in staying}
     # What has to be turned on can be left off.
     optional = {
-        name for module in new.modules if module.when for name in (module.name, module.when)
+        name for m in new.modules if m.when for name in (m.name, m.when, m.or_when or m.when)
     }
+    # But a switch for all of them builds a new one too, which the tests must then know.
+    set_here = {*ours.switches.all, *ours.switches.cuda}
+    optional -= {module.name for module in new.modules if module.or_when in set_here}
     for kind in ("module", "switch"):
         declared[kind] |= {name: name for name in optional}
     return [

@@ -9,7 +9,18 @@ import sys
 import traceback
 from typing import Any, NoReturn, TextIO
 
-from . import WORLD_VARIABLE, is_own, machine, modules, products, programs, record, seen, world
+from . import (
+    WORLD_VARIABLE,
+    is_own,
+    machine,
+    modules,
+    products,
+    programs,
+    record,
+    seen,
+    wishes,
+    world,
+)
 from .products import Finished
 
 
@@ -58,6 +69,7 @@ def _perform(results: TextIO) -> NoReturn:
     machine.install()
     sys.addaudithook(products.keep_deleted)
     modules.install()
+    wishes.install()
     _note_imports()
     try:
         _build()

@@ -11,10 +11,11 @@ from typing import Any, cast
 from packaging.requirements import Requirement
 from packaging.version import parse
 
-from . import machine, torch, world
+from . import machine, torch, wishes, world
 from .unknown import Unknown
 
 _VERSIONS = {"numpy": "2.3.0", "cython": "3.1.0", "pybind11": "3.0.0", "scipy": "1.16.0"}
+_PROCESSOR = {"arch": "X86_64", "flags": ["sse4_2", "avx", "avx2", "fma", "f16c"]}
 
 
 def _version(name: str) -> str:
@@ -25,7 +26,7 @@ def _version(name: str) -> str:
 
 
 def _roots() -> set[str]:
-    return {"torch", "wheel", *world["stand_ins"]}
+    return {"torch", "wheel", *world["stand_ins"], *wishes.granted("import")}
 
 
 def _lazy(name: str) -> Callable[[], Any]:
@@ -67,6 +68,7 @@ def _known() -> dict[str, dict[str, Any]]:
             "cpu_count": lambda *_, **__: 2,
             "virtual_memory": lambda: types.SimpleNamespace(available=2**33, total=2**33),
         },
+        "cpuinfo": {"get_cpu_info": lambda: _PROCESSOR},
         "requests": dict.fromkeys(("get", "head"), machine.download),
         "pkg_resources": {
             "parse_version": parse,
@@ -108,7 +110,8 @@ class _Importer:
             if attribute.lower() == "cudaextension":
                 return _lazy("plug_in_extension")()
             if attribute == "__version__":
-                return "999.0"  # a recipe gets the newest
+                # A recipe gets the newest.
+                return wishes.granted("import").get(module.__name__) or "999.0"
             return Unknown(module.__name__).__getattr__(attribute)
 
         vars(module).update(self.known.get(module.__name__, {}), __getattr__=missing)
