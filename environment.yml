@@ -12,6 +12,7 @@ dependencies:
   - shellcheck
   # recipe-gen's own needs, so that pip changes nothing that the tools rely on.
   - lz4
+  - pefile
   - py-rattler
   - pydantic
   - python-debian

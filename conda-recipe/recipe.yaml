@@ -35,6 +35,7 @@ requirements:
     - packaging >=24.2
     - py-rattler >=0.16
     - pydantic >=2.6
+    - pefile >=2023.2.7
     - pyelftools >=0.30
     - python-debian >=0.1.50
     - ruamel.yaml >=0.17

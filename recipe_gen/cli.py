@@ -40,7 +40,7 @@ def _render_flags(command: argparse.ArgumentParser, formats: str) -> None:
     lists = {
         "--cuda": ("V", "a CUDA version, or none for the CPU variant"),
         "--python": ("V", "a Python version"),
-        "--platform": ("P", "linux-64, linux-aarch64, osx-64 or osx-arm64"),
+        "--platform": ("P", "linux-64, linux-aarch64, osx-64, osx-arm64 or win-64"),
     }
     for flag, (metavar, meaning) in lists.items():
         described = f"{meaning}; repeatable (default: the manifest's)"
@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command.add_argument
     add("--cuda", required=True, metavar="V", help="a CUDA version")
     add("--torch", metavar="V", help=_TORCH_HELP)
-    add("--platform", default="linux-64", metavar="P", help="linux-64 or linux-aarch64")
+    add("--platform", default="linux-64", metavar="P", help="linux-64, linux-aarch64 or win-64")
 
     command = new("init", "init.command", "write a manifest for a project")
     add = command.add_argument

@@ -41,11 +41,19 @@ def is_generated(text: str | None) -> bool:
     return MARK in (text or "")[:500]
 
 
+def _holds(path: Path, content: bytes | None) -> bool:
+    """In a feedstock, git gives batch files Windows' line ends."""
+    current = _current(path)
+    return content == (
+        current and current.replace(b"\r\n", b"\n") if path.suffix == ".bat" else current
+    )
+
+
 def changes(folder: Path, layout: Layout, files: Mapping[str, str]) -> Changes:
     found = sorted(path for pattern in layout.occasional for path in folder.glob(pattern))
     wanted: Changes = {path: None for path in found if is_generated(read(path))}
     wanted |= {folder / name: text.encode(errors="surrogateescape") for name, text in files.items()}
-    return {path: content for path, content in wanted.items() if content != _current(path)}
+    return {path: content for path, content in wanted.items() if not _holds(path, content)}
 
 
 def diff(folder: Path, pending: Changes) -> str:

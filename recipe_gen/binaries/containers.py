@@ -18,7 +18,7 @@ from debian import arfile
 from recipe_gen import limits
 from recipe_gen.errors import InputError
 
-ELF = b"\x7fELF"
+ELF, PE = b"\x7fELF", b"MZ"
 # A name and its content: a link's is where it leads, and a folder has none.
 Member = tuple[str, IO[bytes] | str | None]
 _Listing = Iterator[tuple[Member, str, int]]
@@ -104,9 +104,10 @@ def _folder(path: Path) -> _Listing:
 
 def _library(path: Path) -> _Listing:
     with path.open("rb") as data:
-        if data.read(len(ELF)) != ELF and path.suffix.lower() not in (".ptx", ".fatbin"):
+        is_named = path.suffix.lower() in (".ptx", ".fatbin")
+        if not (data.read(len(ELF)).startswith((ELF, PE)) or is_named):
             kinds = ", ".join(_READERS)
-            raise InputError(f"{path} is not a folder, an ELF library, or one of {kinds}.")
+            raise InputError(f"{path} is not a folder, an ELF library, a DLL, or one of {kinds}.")
         data.seek(0)
         yield (path.name, data), path.name, path.stat().st_size
 

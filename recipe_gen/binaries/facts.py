@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from recipe_gen.binaries import containers, elf, gpu, metadata, sources
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries import containers, elf, gpu, metadata, pe, sources
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.metadata import Metadata
 from recipe_gen.errors import InputError
 
@@ -28,6 +28,12 @@ class Package:
     loads_libraries: bool  # its Python code opens libraries by itself
     loose: list[gpu.Loose]  # GPU code outside libraries
     unread: list[str]  # files that may hold more
+
+    @property
+    def is_for_windows(self) -> bool:
+        if self.metadata and self.metadata.machines:
+            return self.metadata.is_for_windows
+        return bool(self.binaries) and all(binary.linking.is_windows for binary in self.binaries)
 
     @property
     def holders(self) -> list[Binary | gpu.Loose]:
@@ -49,13 +55,14 @@ def _on_disk(origin: Path, start: bytes, data: IO[bytes], scratch: Path) -> Path
 def _damage_in(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # pyelftools meets damage with exceptions of many kinds
+    except Exception as error:  # the libraries meet damage with exceptions of many kinds
         raise InputError(f"{name!r} is truncated or damaged: {str(error)[:200]}") from None
 
 
 def read(path: Path) -> Package:
     files, found, texts = [], [], {}
     links, loads, loose, unread = {}, False, {}, []
+    is_library, damage = containers.is_library(path), None
     with containers.members(path) as members, tempfile.TemporaryDirectory() as scratch:
         for name, data in members:
             files.append(name)
@@ -73,19 +80,34 @@ def read(path: Path) -> Package:
                     loose[name] = gpu.in_loose_file(file)
             elif data and name.endswith(".a"):
                 unread += [name] * gpu.is_in_archive(data)
-            elif data and data.read(len(containers.ELF)) == containers.ELF:
-                file = _on_disk(path, containers.ELF, data, Path(scratch, "binary"))
+            elif data and (start := data.read(len(containers.ELF))) == containers.ELF:
+                file = _on_disk(path, start, data, Path(scratch, "binary"))
                 with _damage_in(name):
                     found.append(elf.read(name, file))
+            elif (
+                data
+                and start.startswith(containers.PE)
+                and (pe.FILES.fullmatch(name) or is_library)
+            ):
+                file = _on_disk(path, start, data, Path(scratch, "binary"))
+                try:
+                    with _damage_in(name):
+                        found.append(pe.read(name, file))
+                except InputError as error:
+                    damage = damage or error
     try:
         about = metadata.parse(texts, path.name)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"the metadata of {path} is damaged: {error!r:.200}") from None
     if about is None and path.is_file() and not containers.is_library(path):
         raise InputError(f"{path} holds no package metadata, so it is damaged or misnamed.")
-    readable = sorted(filter(None, found), key=lambda binary: binary.name)
+    # To a package for Linux, a file for Windows is only data.
+    is_for_linux = about and about.machines and not about.is_for_windows
+    if damage and not is_for_linux:
+        raise damage
+    kept = (b for b in found if b and not (b.linking.is_windows and is_for_linux))
+    readable = sorted(kept, key=lambda binary: binary.name)
     title = about.title if about else path.resolve().name
     unread += [name for name, code in loose.items() if code is None]
     pooled = gpu.loose({name: code for name, code in loose.items() if code})
-    is_library = containers.is_library(path)
     return Package(title, is_library, files, readable, about, path, links, loads, pooled, unread)

@@ -64,6 +64,7 @@ class Linking:
     os_abi: int
     loads: list[Segment]
     stack_is_executable: bool | None  # None if it does not say
+    is_windows: bool = False  # the rules of glibc's loader, and `is_dynamic`, do not apply
     is_dynamic: bool = False  # not an object file, a static program or debugging data
     is_program: bool = False
     refuses_dlopen: bool = False

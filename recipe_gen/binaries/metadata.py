@@ -23,6 +23,8 @@ _MACHINES = {
     "x86_64": r"linux-64|.*linux.*_x86_64|amd64",
     "aarch64": r".*linux.*aarch64|arm64",
     "ppc64le": r".*linux.*ppc64le|ppc64el",
+    "win-x86_64": r"win-64|win_amd64",
+    "win-aarch64": r"win.arm64",
 }
 _OLD_MANYLINUX = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
 Needs = Mapping[str, list[Need]]  # by name
@@ -47,6 +49,10 @@ class Metadata:
     platform: str = ""
     is_for_jetson: bool = False
     recorded: str = ""  # the targets that its build wrote into it
+
+    @property
+    def is_for_windows(self) -> bool:
+        return any(machine.startswith("win-") for machine in self.machines)
 
 
 def _by_name(listed: Iterable[Need]) -> dict[str, list[Need]]:

@@ -10,6 +10,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 _PYTHONS = [f"3.{minor}" for minor in range(8, 20)]
+_LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
+_WINDOWS = {"sys_platform": "win32", "platform_system": "Windows", "os_name": "nt"}
+_OF_WINDOWS = {"win-x86_64": "AMD64", "win-aarch64": "ARM64"}
 _LAST = 999  # stands for the end of a series
 _DEBIAN_OPERATORS = {"<<": "<", ">>": ">", "=": "=="}
 _MATCH_SPEC = re.compile(r"(?:.*::)?([\w.+-]+)\s*([^\[]*)(?:\[(.*)\])?")
@@ -45,18 +48,17 @@ def of_conda(spec: str) -> Need:
 
 
 def of_wheel(line: str, machine: str, python: str) -> Need | None:
-    """None if its marker holds on no Linux with this machine and Python, where those are known."""
+    """None if its marker holds nowhere with this machine and Python. The default is any Linux."""
     need = Requirement(line)
 
     def holds(extra: str) -> bool:
-        linux = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
         targets = itertools.product(
             [machine] if machine else ["x86_64", "aarch64"], [python] if python else _PYTHONS
         )
         return not need.marker or any(
             need.marker.evaluate(
-                linux
-                | {"extra": extra, "platform_machine": processor}
+                (_WINDOWS if processor in _OF_WINDOWS else _LINUX)
+                | {"extra": extra, "platform_machine": _OF_WINDOWS.get(processor, processor)}
                 | {"python_version": release, "python_full_version": f"{release}.0"}
             )
             for processor, release in targets

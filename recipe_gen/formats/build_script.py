@@ -4,11 +4,11 @@ import itertools
 import shlex
 from collections.abc import Iterable, Iterator
 
+from recipe_gen.formats.bash_text import escaped
 from recipe_gen.formats.selectors import BASH
 from recipe_gen.model import conditions, environment
-from recipe_gen.model.conditions import Entry
+from recipe_gen.model.conditions import NEVER, Entry
 from recipe_gen.model.plan import Plan, Script
-from recipe_gen.model.shell import escaped
 from recipe_gen.model.toolkits import release
 from recipe_gen.model.variant import Variant
 from recipe_gen.output import NOTICE
@@ -20,7 +20,9 @@ def _indented(lines: Iterable[str], width: int = 2) -> list[str]:
 
 
 def _guarded(entries: Iterable[Entry]) -> Iterator[str]:
-    for when, group in itertools.groupby(entries, lambda entry: entry.when):
+    """Those for Windows are left out, as bash could not even parse them."""
+    here = (Entry(e.value, conditions.on_system(e.when, is_windows=False)) for e in entries)
+    for when, group in itertools.groupby((e for e in here if e.when != NEVER), lambda e: e.when):
         lines = [entry.value.rstrip("\n") for entry in group]
         yield from (
             [f"if [[ {BASH(when)} ]]; then", *_indented(lines), "fi"] if BASH(when) else lines
@@ -40,6 +42,11 @@ def _stop(*message: str) -> list[str]:
     return [*(f'echo "{line}" >&2' for line in message), "exit 1"]
 
 
+def _python(script: Script) -> str:
+    """The one that runs what the recipe carries."""
+    return '"${PYTHON}"' if script.build.python else "python"
+
+
 def _torchs_archs(plan: Plan, script: Script) -> list[str]:
     floor, samples = plan.manifest.floors.arch, plan.manifest.switches.arch_lists
     options = ["--floor", floor] if floor else []
@@ -47,7 +54,7 @@ def _torchs_archs(plan: Plan, script: Script) -> list[str]:
     archs = '"${CF_TORCH_CUDA_ARCH_LIST:?is set by the CUDA builds of libtorch, from 2.10 on}"'
     return [
         f"archs={archs}",
-        f'lists=$(PYTHONPATH="${{RECIPE_DIR}}" {script.python} -B -m op_test.declare \\',
+        f'lists=$(PYTHONPATH="${{RECIPE_DIR}}" {_python(script)} -B -m op_test.declare \\',
         f'  {script.package} "${{archs}}" {shlex.join(options)}'.rstrip() + ")",
         'eval "${lists}"',
     ]
@@ -147,13 +154,33 @@ def _guards(plan: Plan) -> Iterator[str]:
     yield ""
 
 
+def _pip(script: Script) -> list[Entry]:
+    folder = "." if script.subdirectory == "." else f'"./{escaped(script.subdirectory)}"'
+    command = f'"${{PYTHON}}" -m pip install {folder} -vv --no-deps --no-build-isolation'
+    if not (settings := script.build.config_settings):
+        return [Entry(command)]
+    added = (Entry(f'settings+=("--config-settings={escaped(e.value)}")', e.when) for e in settings)
+    # bash 3, which macOS has, takes an empty array for an unset one.
+    return [Entry("settings=()"), *added, Entry(command + ' ${settings[@]+"${settings[@]}"}')]
+
+
+def _commands(script: Script) -> list[Entry]:
+    build = script.build
+    pointers = [Entry(f'export {name}="${{PREFIX}}"') for name in script.pointers]
+    cmake = [
+        Entry(f'export CMAKE_ARGS="${{CMAKE_ARGS:-}} {escaped(entry.value)}"', entry.when)
+        for entry in build.cmake_args
+    ]
+    return [*pointers, *cmake, *build.before, *(build.install or _pip(script)), *build.after]
+
+
 def _steps(plan: Plan, script: Script) -> list[str]:
-    lines = list(_guarded(script.steps))
+    lines = list(_guarded(_commands(script)))
     if not plan.forcing:
         return lines
     note = "# The project's own build would not follow these settings. See forcing/__init__.py."
-    launcher = f'{script.python} -B "${{RECIPE_DIR}}/forcing" "${{variant}}"'
-    if script.is_one_command:
+    launcher = f'{_python(script)} -B "${{RECIPE_DIR}}/forcing" "${{variant}}"'
+    if len(lines) == 1 and not script.build.install:
         return [note, f"{launcher} \\", f"  {lines[0]}"]
     function = ["steps() {", *_indented(lines), "}", "export -f steps", "export target_platform"]
     return [*function, note, f"{launcher} bash -euo pipefail -c steps"]
@@ -163,6 +190,7 @@ _START = ["#!/usr/bin/env bash", f"# {NOTICE}", "set -euo pipefail", ""]
 
 
 def text(plan: Plan, script: Script) -> str:
+    plan = plan.only(is_windows=False)
     jobs = 'export MAX_JOBS="${MAX_JOBS:-${CPU_COUNT:-1}}"'
     return "\n".join(
         [*_START, *_guards(plan), *_choice(plan, script), jobs, *_steps(plan, script), ""]
@@ -171,7 +199,7 @@ def text(plan: Plan, script: Script) -> str:
 
 def variant_keys(plan: Plan, script: Script) -> list[str]:
     """The keys of a variant file that a script's conditions read."""
-    entries = [*script.steps, *(entry for v in plan.variants.values() for _, entry in v.env)]
+    entries = [*_commands(script), *(entry for v in plan.variants.values() for _, entry in v.env)]
     terms = (term for entry in entries for term in conditions.terms(entry.when))
     keys = [t.subject for t in terms if t.operator and t.subject not in ("cuda", "python")]
     return sorted({*keys, *["arm_variant_type"] * plan.has_jetson})

@@ -1,13 +1,13 @@
 """The files of a conda feedstock, in either recipe format."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from recipe_gen.errors import InputError
-from recipe_gen.formats import build_script, carried, feedstock, meta, pinning, v1
+from recipe_gen.formats import batch_script, build_script, carried, feedstock, meta, pinning, v1
 from recipe_gen.formats.format import Format, Reader
-from recipe_gen.model import matrix
+from recipe_gen.model import matrix, windows
 from recipe_gen.model.plan import Plan
 from recipe_gen.model.variant import Variant
 from recipe_gen.output import Layout, is_generated
@@ -16,19 +16,33 @@ RECIPES = {"meta": "recipe/meta.yaml", "v1": "recipe/recipe.yaml"}
 LOCAL_PINNING = "conda_build_config.yaml"
 
 
-def _refuse_leftovers(plan: Plan, tool: str, read: Reader) -> None:
+def _scripts(plan: Plan, tool: str) -> dict[str, str]:
+    files = {}
+    for script in plan.scripts:
+        if plan.only(is_windows=False).variants:
+            files[f"{script.name}.sh"] = build_script.text(plan, script)
+        if plan.has_windows:
+            is_default = tool == "conda-build" and script.name == "build"
+            files |= batch_script.files(
+                plan, script, "bld.bat" if is_default else f"{script.name}.bat"
+            )
+    return {f"recipe/{name}": text for name, text in files.items()}
+
+
+def _refuse_leftovers(plan: Plan, tool: str, read: Reader, ours: Collection[str]) -> None:
     """Files of a hand-written recipe that the tools would pick up beside ours."""
     other = RECIPES["v1" if tool == "conda-build" else "meta"]
-    has_build_sh = any(script.file == "build.sh" for script in plan.scripts)
-    for name in [other] * plan.is_feedstock + ["recipe/build.sh"] * (not has_build_sh):
+    scripts = ["recipe/build.sh", *["recipe/bld.bat", "recipe/build.bat"] * plan.has_windows]
+    for name in [other] * plan.is_feedstock + [name for name in scripts if name not in ours]:
         if (text := read(name)) is not None and not is_generated(text):
             raise InputError(f"{name} is left from another recipe, and would be used. Remove it.")
 
 
 def _common(plan: Plan, tool: str, read: Reader) -> dict[str, str]:
-    _refuse_leftovers(plan, tool, read)
+    scripts = _scripts(plan, tool)
+    _refuse_leftovers(plan, tool, read, scripts)
     files = {
-        **{f"recipe/{script.file}": build_script.text(plan, script) for script in plan.scripts},
+        **scripts,
         **carried.files(plan.op_test, "recipe"),
         **carried.files(plan.forcing, "recipe"),
         feedstock.FILE_NAME: feedstock.text(plan, tool, read(feedstock.FILE_NAME)),
@@ -60,6 +74,9 @@ def _summary(plan: Plan, folder: Path) -> Iterator[str]:
         for variant in (variant for variant in variants if variant.platform == platform):
             archs = "as torch's own" if variant.follows_torch else variant.archs or ""
             yield f"  {variant.name:8} {archs}{' (Jetson)' * variant.jetson}".rstrip()
+    for part in plan.manifest.forcing.parts if plan.has_windows else ():
+        if part in windows.LEFT_OUT_PARTS:
+            yield f"`{part}` needs Linux, so win-64 builds the same package without it."
     if plan.is_feedstock:
         yield "Run `conda smithy rerender` next."
     if plan.has_jetson:
@@ -86,6 +103,7 @@ _LAYOUT = Layout(
     occasional=(
         *RECIPES.values(),
         "recipe/build*.sh",
+        "recipe/b*.bat",
         "recipe/op_test/*.*",
         "recipe/forcing/*.*",
         LOCAL_PINNING,

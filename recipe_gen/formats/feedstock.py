@@ -13,8 +13,9 @@ from recipe_gen.model.plan import Plan
 from recipe_gen.output import is_generated
 
 FILE_NAME = "conda-forge.yml"
-_ON_BY_DEFAULT = ("linux-64", "osx-64")
-_OPT_IN = ("linux-aarch64", "linux-ppc64le", "osx-arm64")
+_ON_BY_DEFAULT = ("linux-64", "osx-64", "win-64")
+# Not win-64: only the manifest adds that, and a recipe without it skips all of Windows.
+_FOLLOWED = ("linux-64", "osx-64", "linux-aarch64", "linux-ppc64le", "osx-arm64")
 _START = 'conda_build:\n  pkg_format: "2"\n  error_overlinking: true\n'
 
 
@@ -49,7 +50,7 @@ def _is_on(config: Mapping[str, Any], platform: str) -> bool:
 def platforms(text: str | None) -> list[str]:
     """Those that conda-smithy would make jobs for."""
     config = _load(text) if text and ("provider" in text or "build_platform" in text) else {}
-    return [name for name in (*_ON_BY_DEFAULT, *_OPT_IN) if _is_on(config, name)]
+    return [name for name in _FOLLOWED if _is_on(config, name)]
 
 
 def _needs(

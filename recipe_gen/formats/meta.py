@@ -115,7 +115,7 @@ def _several(plan: Plan) -> dict[str, Any]:
     outputs = [
         {
             "name": output.name,
-            "script": output.script and output.script.file,
+            "script": output.script and sections.script_file(plan, output.script),
             "files": _files(plan, output),
             **_package(output, plan.skip),
         }

@@ -17,6 +17,12 @@ _ON_MACOS = {
     "cxx_compiler": "clangxx",
     "c_stdlib": "macosx_deployment_target",
 }
+_ON_WINDOWS = {"c_compiler": toolkits.msvc(), "cxx_compiler": toolkits.msvc(), "c_stdlib": "vs"}
+_TOOLS = {"linux": _ON_LINUX, "osx": _ON_MACOS, "win": _ON_WINDOWS}
+_UNIX_KEYS = (
+    *("c_compiler_version", "cxx_compiler_version", "c_stdlib_version"),
+    *("cdt_name", "docker_image"),
+)
 
 
 def image(variant: Variant) -> str:
@@ -42,7 +48,9 @@ def _row(plan: Plan, variant: Variant) -> dict[str, str]:
         "cxx_compiler_version": compiler,
         "c_stdlib_version": stdlib,
     }
-    if any(v.toolkit and v.toolkit.needs_image for v in variants):
+    if variant.is_windows:  # MSVC's version is in its package's name
+        row = {key: value for key, value in row.items() if key not in _UNIX_KEYS}
+    elif any(v.toolkit and v.toolkit.needs_image for v in variants):
         row |= {"cdt_name": pinning.cdt, "docker_image": image(variant)}
     if plan.has_jetson:
         row["arm_variant_type"] = "tegra" if variant.jetson else "sbsa"
@@ -75,9 +83,8 @@ def _zipped(plan: Plan) -> dict[str, list[When]]:
 
 def text(plan: Plan) -> str:
     zipped, systems = _zipped(plan), {name.partition("-")[0] for name in plan.platforms}
-    tools = [
-        (name, row) for name, row in (("linux", _ON_LINUX), ("osx", _ON_MACOS)) if name in systems
-    ]
+    tools = [(name, row) for name, row in _TOOLS.items() if name in systems]
+    where = {key: "unix" * (plan.has_windows and key in _UNIX_KEYS) for key in zipped}
     config: dict[str, Any] = {
         # With several, the builder is told which one, or else takes the machine's.
         "target_platform": None if plan.platforms[1:] else plan.platforms,
@@ -86,9 +93,9 @@ def text(plan: Plan) -> str:
             key: [When(row[key], name if tools[1:] else "") for name, row in tools]
             for key in _ON_LINUX
         },
-        **zipped,
+        **{key: When(values, where[key]) for key, values in zipped.items()},
     }
-    groups = [list(zipped)]
+    groups: list[list[Any]] = [[When(key, where[key]) for key in zipped]]
     if any(output.abi3 for output in plan.outputs):
         oldest = [version == plan.pythons[0] for version in plan.pythons]
         config |= {"is_abi3": [True], "python_min": [plan.pythons[0]], "is_python_min": oldest}

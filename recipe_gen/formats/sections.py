@@ -8,7 +8,7 @@ from recipe_gen.formats.selectors import Dialect
 from recipe_gen.formats.yaml_text import When
 from recipe_gen.model.conditions import Entry
 from recipe_gen.model.entries import Jinja
-from recipe_gen.model.plan import Plan
+from recipe_gen.model.plan import Plan, Script
 
 _PINNED = re.compile(r"^(\S+ +(?:==)?\{\{ *\w+ *\}\})(\.\*)?(?= |$)")
 _PIN_NAMES = {"lower_bound": "min_pin", "upper_bound": "max_pin"}  # rattler-build's, conda-build's
@@ -34,6 +34,14 @@ def specs(entries: Iterable[Entry], dialect: Dialect) -> list[When]:
         ),
         dialect,
     )
+
+
+def script_file(plan: Plan, script: Script) -> str | Jinja:
+    if not plan.has_windows:
+        return f"{script.name}.sh"
+    if len(plan.platforms) == 1:
+        return f"{script.name}.bat"
+    return Jinja(f'{script.name}.{{{{ "bat" if win else "sh" }}}}')
 
 
 def closing(plan: Plan, homepage: str, repository: str, documentation: str) -> dict[str, Any]:

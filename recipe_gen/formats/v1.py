@@ -83,7 +83,7 @@ def _script(plan: Plan, script: Script, **more: Jinja) -> dict[str, Any]:
     )
     # With `env` and no `file`, rattler-build would run nothing and make an empty package.
     return {
-        "file": script.file,
+        "file": sections.script_file(plan, script),
         "env": {**dict(zip(keys, map(Jinja, values), strict=True)), **more},
     }
 
@@ -126,7 +126,7 @@ def _package(plan: Plan, output: Output, top: dict[str, Any]) -> dict[str, Any]:
         "skip": _skip(plan.skip + output.skip) if top or output.skip else None,
         "script": _script(plan, output.script)
         if output.script
-        else "true"
+        else ("exit 0" if plan.has_windows else "true")
         if is_metapackage
         else None,
         "files": sections.listed(output.files, V1),

@@ -1,14 +1,12 @@
 """Outputs that the package's own build compiles into itself, unless it is told where they are."""
 
-from recipe_gen.model.conditions import Entry
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.requirements import name_of
 
 
-def pointers(manifest: Manifest) -> list[Entry]:
-    """The steps that tell it."""
-    names = (output.prefix_variable for output in manifest.outputs)
-    return [Entry(f'export {name}="${{PREFIX}}"') for name in names if name]
+def pointers(manifest: Manifest) -> list[str]:
+    """The variables that tell it."""
+    return [output.prefix_variable for output in manifest.outputs if output.prefix_variable]
 
 
 def bundled(manifest: Manifest, site_packages: str) -> Manifest:

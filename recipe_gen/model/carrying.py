@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recipe_gen.carried.op_test.promises import RECORDED
-from recipe_gen.model import environment, modules, requirements
+from recipe_gen.model import environment, modules, requirements, windows
 from recipe_gen.model.manifest import Manifest, Module, Output
 from recipe_gen.model.plan import Carried
 from recipe_gen.model.variant import Variant
@@ -68,13 +68,15 @@ def op_test(manifest: Manifest, variants: Mapping[str, Variant]) -> Carried:
     for row in expected["modules"]:
         if row.get("output") in own_builds:
             row["links_torch"] = own_builds[row["output"]]
-    if missing := [entry.value for output in outputs for entry in output.build.missing_libraries]:
-        expected["missing_libraries"] = list(dict.fromkeys(missing))
+    given = [entry for output in outputs for entry in output.build.missing_libraries]
+    if missing := windows.with_driver_files(given, [*variants.values()]):
+        expected["missing_libraries"] = list(dict.fromkeys(entry.value for entry in missing))
     excused = {label: modules.left_out(manifest, variant) for label, variant in variants.items()}
     if any(excused.values()):
         expected["left_out"] = excused
     needed = {
         "pip_check": any(map(programs, outputs)),
+        "pe": windows.is_among([*variants.values()]),
         "bundle": _has_rocm(variants),
         "declare": any(variant.follows_torch for variant in variants.values()),
     }
@@ -94,7 +96,14 @@ def forcing(manifest: Manifest, variants: Mapping[str, Variant]) -> Carried | No
         label: environment.forcing(parts, manifest.switches, variant, keep)
         for label, variant in variants.items()
     }
-    return forcing_folder(parts, settings, _has_rocm(variants))
+    used = [
+        part
+        for part in parts
+        if any(part.replace("-", "_") in s["parts"] for s in settings.values())
+    ]
+    folder = forcing_folder(used, settings, _has_rocm(variants))
+    on_windows = windows.is_among([*variants.values()])
+    return folder._replace(modules=folder.modules + ["hooks", "windows"] * on_windows)
 
 
 def forcing_folder(parts: Sequence[str], settings: Mapping[str, Any], has_rocm: bool) -> Carried:

@@ -40,7 +40,9 @@ class Join(NamedTuple):
 
 Condition = Term | Join
 ALWAYS, NEVER = Join("and", ()), Join("or", ())
-WORDS = ("cpu", "cuda", "rocm", "linux", "osx", "x86_64", "aarch64", "arm64", "cross", "jetson")
+_OF_PLATFORMS = ("linux", "osx", "win", "unix", "x86_64", "aarch64", "arm64")
+WORDS = ("cpu", "cuda", "rocm", *_OF_PLATFORMS, "cross", "jetson")
+WIN, UNIX = Term("win"), Term("unix")
 CPU, CUDA, LINUX, OSX, CROSS, JETSON = map(Term, ("cpu", "cuda", "linux", "osx", "cross", "jetson"))
 _TOKEN = re.compile(r"""[=!<>]=|"[^"]*"|'[^']*'|[\w.-]+|\S""", re.ASCII)
 _VERSIONS = {"cuda": r"1\d(\.\d{1,2})?", "python": r"3\.\d{1,2}"}
@@ -98,6 +100,17 @@ def rewritten(condition: Condition, change: Callable[[Term], Condition]) -> Cond
     return negated(parts[0]) if condition.word == "not" else _joined(condition.word, parts)
 
 
+def on_system(condition: Condition, is_windows: bool) -> Condition:
+    """What is left of it on win-64, or on every other platform."""
+
+    def settled(term: Term) -> Condition:
+        if is_windows and term.subject in _OF_PLATFORMS and not term.operator:
+            return ALWAYS if term.subject in ("win", "x86_64") else NEVER
+        return NEVER if term == WIN else ALWAYS if term == UNIX else term
+
+    return rewritten(condition, settled)
+
+
 def _comparison(subject: str, operator: str, value: str) -> Condition:
     if (pattern := _VERSIONS.get(subject.lower())) is None:
         is_key = re.fullmatch(r"[A-Za-z_]\w*", subject) and operator in ("==", "!=")
@@ -125,7 +138,7 @@ def _operand(tokens: list[str]) -> Condition:
         return inner
     if tokens and tokens[0] in ("==", "!=", "<", "<=", ">", ">="):
         return _comparison(token, tokens.pop(0), tokens.pop(0))
-    if word in ("linux-64", "linux-aarch64", "osx-64", "osx-arm64"):
+    if word in ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64"):
         return on(word)
     if word not in WORDS:
         raise ValueError(f"{token!r} is not one of {', '.join(WORDS)}, a platform or a comparison")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from recipe_gen.carried.forcing import linkage_flags
-from recipe_gen.model import toolkits
+from recipe_gen.model import toolkits, windows
 from recipe_gen.model.conditions import ALWAYS, NEVER, Entry
 from recipe_gen.model.entries import Expand
 from recipe_gen.model.manifest import Floors, Module, Switches
@@ -55,6 +55,7 @@ def forcing(
     for torch in toolkits.torches():
         standards.setdefault(int(torch.standard), release(torch.version))
     linkage = linkage_flags(cuda) if cuda else []
+    parts = [p for p in parts if not (variant.is_windows and p in windows.LEFT_OUT_PARTS)]
     return {
         "parts": sorted(part.replace("-", "_") for part in set(parts)),
         "cuda": cuda,

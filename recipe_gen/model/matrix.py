@@ -110,7 +110,7 @@ def _variants(
         )
     asked = None if text is None or follows else archs.parse(text)
     limits = targets.Limits(toolkit, platform, allowlist, arch_floor(manifest.floors))
-    if asked and platform == "linux-64" and "linux-aarch64" in platforms(matrix.platform):
+    if asked and platform != "linux-aarch64" and "linux-aarch64" in platforms(matrix.platform):
         asked = targets.by_kind(asked, embedded=False) or asked  # Jetson's archs are for Arm alone
     chosen = targets.choose(limits, asked)
     # Before CUDA 13, a build for Arm servers does not run on Jetson, whatever code it holds.
@@ -163,7 +163,7 @@ def cpu_and_cuda(manifest: Manifest, flags: Flags) -> list[Variant]:
     cpu: list[Toolkit | None] = [None] if None in named else []
     found = []
     for platform in platforms(matrix.platform):
-        for toolkit in [*cpu, *cudas] if platform.startswith("linux") else cpu:
+        for toolkit in cpu if platform.startswith("osx") else [*cpu, *cudas]:
             until = _until(toolkit, cudas) if toolkit else None
             for variant in _variants(manifest, matrix, platform, toolkit):
                 found.append(dataclasses.replace(variant, until=until))

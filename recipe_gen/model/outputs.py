@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from recipe_gen.carried.op_test.promises import record_path
-from recipe_gen.model import bundling, carrying, manifest, requirements, shell
+from recipe_gen.model import bundling, carrying, manifest, requirements, windows
 from recipe_gen.model.conditions import (
+    ALWAYS,
     CPU,
     CUDA,
     JETSON,
     NEVER,
+    UNIX,
+    WIN,
     Condition,
     Entry,
     Term,
@@ -24,29 +27,10 @@ from recipe_gen.model.toolkits import short
 from recipe_gen.model.variant import Variant
 
 
-def _pip(project: Manifest) -> list[Entry]:
-    subdirectory, settings = project.sources[0].subdirectory, project.build.config_settings
-    folder = "." if subdirectory == "." else f'"./{shell.escaped(subdirectory)}"'
-    command = f'"${{PYTHON}}" -m pip install {folder} -vv --no-deps --no-build-isolation'
-    if not settings:
-        return [Entry(command)]
-    added = (
-        Entry(f'settings+=("--config-settings={shell.escaped(e.value)}")', e.when) for e in settings
-    )
-    # bash 3, which macOS has, takes an empty array for an unset one.
-    return [Entry("settings=()"), *added, Entry(command + ' ${settings[@]+"${settings[@]}"}')]
-
-
-def _script(project: Manifest, output: manifest.Output, file: str) -> Script:
-    build = output.build
-    cmake = [
-        Entry(f'export CMAKE_ARGS="${{CMAKE_ARGS:-}} {shell.escaped(entry.value)}"', entry.when)
-        for entry in build.cmake_args
-    ]
+def _script(project: Manifest, output: manifest.Output, name: str) -> Script:
     pointers = bundling.pointers(project) if output.name == project.package.name else []
-    steps = [*pointers, *cmake, *build.before, *(build.install or _pip(project)), *build.after]
-    python = '"${PYTHON}"' if build.python else "python"
-    return Script(file, steps, python, output.name, len(steps) == 1 and not build.install)
+    subdirectory, tools = project.sources[0].subdirectory, output.requirements.build
+    return Script(name, output.build, subdirectory, pointers, tools, output.name)
 
 
 def _op_test(
@@ -116,12 +100,13 @@ def _output(
     main, build = project.every_output()[0], output.build
     is_main = output.name == main.name
     built_as = _built_as(project, output)
-    file = "build.sh" if is_alone else f"build-{output.name}.sh"
+    file = "build" if is_alone else f"build-{output.name}"
     abi3 = bool(built_as and built_as.build.abi3)
     files = list(build.files)
     if is_main and files and any(variant.follows_torch for variant in variants):
         files.append(Entry(record_path(main.name), CUDA))
     missing = [*(built_as.build.missing_libraries if built_as else ()), *build.missing_libraries]
+    missing = windows.with_driver_files(missing, variants)
     needs = requirements.sections(project, output, built_as, variants)
     # A metapackage comes once for each build of what it pins.
     pinned = set(map(requirements.name_of, output.requirements.run))
@@ -151,7 +136,7 @@ def _output(
     )
 
 
-def _gpu_package(project: Manifest) -> Output:
+def _gpu_package(project: Manifest, variants: Sequence[Variant]) -> Output:
     """It asks for a CUDA build, under any Python.
 
     conda-smithy starts a job for each value of the keys that every output uses. With this one, the
@@ -162,8 +147,12 @@ def _gpu_package(project: Manifest) -> Output:
     needs["run"] = [Entry(Jinja(f"{name} {{{{ version }}}}"))]
     # In `run`, conda-build would take this for the exact build of another output, and stop.
     needs["constraints"] = [Entry(Jinja(f"{name} * {{{{ variant }}}}_*"))]
-    is_cuda_build = Entry(Jinja(f'ls "${{PREFIX}}"/conda-meta/{name}-{{{{ version }}}}-cuda*.json'))
-    test = Test(requires=[], imports=[], commands=[is_cuda_build], files=[], source_files=[])
+    record, on_windows = f"{name}-{{{{ version }}}}-cuda*.json", windows.is_among(variants)
+    is_cuda_build = [
+        Entry(Jinja(f'ls "${{PREFIX}}"/conda-meta/{record}'), UNIX if on_windows else ALWAYS),
+        *[Entry(Jinja(f'dir "%PREFIX%\\conda-meta\\{record}"'), WIN)] * on_windows,
+    ]
+    test = Test(requires=[], imports=[], commands=is_cuda_build, files=[], source_files=[])
     return Output(f"{name}-gpu", [CPU], [], needs, None, [], False, False, [], [], test)
 
 
@@ -181,9 +170,9 @@ def resolve(
         project.matrix.one_job and is_feedstock and has_cuda and is_split_by_python and not has_name
     )
     outputs = [_output(project, o, variants, not (project.outputs or is_one_job)) for o in given]
-    outputs += [_gpu_package(project)] * is_one_job
+    outputs += [_gpu_package(project, variants)] * is_one_job
     if not project.build.files:
         return None, outputs
     needs = {section: outputs[0].requirements[section] for section in ("build", "host")}
-    script = _script(project, given[0], "build.sh")
+    script = _script(project, given[0], "build")
     return outputs[0]._replace(requirements=needs, script=script, files=[]), outputs

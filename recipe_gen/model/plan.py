@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from recipe_gen.model.conditions import Condition, Entry
 from recipe_gen.model.entries import Jinja
-from recipe_gen.model.manifest import Manifest
+from recipe_gen.model.manifest import Build, Manifest
 from recipe_gen.model.variant import Variant
 
 
@@ -24,11 +24,12 @@ class Source(NamedTuple):
 
 
 class Script(NamedTuple):
-    file: str
-    steps: list[Entry]  # lines of shell
-    python: str  # how it calls the Python that runs what the recipe carries
+    name: str  # of its files, without their ending
+    build: Build  # its steps. With no `install`, pip takes that place.
+    subdirectory: str  # the project's, for pip
+    pointers: list[str]  # variables that tell it where its sibling outputs are installed
+    tools: list[Entry]  # its build requirements
     package: str  # whose record of the arch list it writes, if that follows torch's
-    is_one_command: bool  # the steps are just the call of pip
 
 
 class Test(NamedTuple):
@@ -79,6 +80,15 @@ class Plan(NamedTuple):
     @property
     def platforms(self) -> list[str]:
         return list(dict.fromkeys(variant.platform for variant in self.variants.values()))
+
+    @property
+    def has_windows(self) -> bool:
+        return any(variant.is_windows for variant in self.variants.values())
+
+    def only(self, is_windows: bool) -> "Plan":
+        """With the variants that one shell builds."""
+        kept = {label: v for label, v in self.variants.items() if v.is_windows == is_windows}
+        return self._replace(variants=kept)
 
     @property
     def has_jetson(self) -> bool:

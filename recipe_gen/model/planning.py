@@ -14,7 +14,7 @@ from recipe_gen.model import (
     sources,
     toolkits,
 )
-from recipe_gen.model.conditions import CPU, CUDA, LINUX, OSX, Condition, Term, negated
+from recipe_gen.model.conditions import CPU, CUDA, Condition, Term, negated
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.plan import Plan
 from recipe_gen.model.toolkits import release, short
@@ -30,11 +30,10 @@ class Place(NamedTuple):
 
 def _other_platforms(platforms: set[str], offered: Sequence[str]) -> list[Condition]:
     systems = {platform.partition("-")[0] for platform in platforms}
-    other_systems = (
-        Term("win") if len(systems) > 1 else negated(LINUX if "linux" in systems else OSX)
-    )
+    absent = [Term(system) for system in ("linux", "osx", "win") if system not in systems]
+    other_systems = [negated(Term(min(systems)))] if len(systems) == 1 else absent
     unwanted = (p for p in offered if p not in platforms and p.partition("-")[0] in systems)
-    return [other_systems, *map(conditions.on, unwanted)]
+    return [*other_systems, *map(conditions.on, unwanted)]
 
 
 def _skip(manifest: Manifest, variants: Sequence[Variant], place: Place) -> list[Condition]:

@@ -4,8 +4,19 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from recipe_gen.model import choices, toolkits
-from recipe_gen.model.conditions import CPU, CROSS, CUDA, LINUX, NEVER, Entry, Term, all_of, negated
+from recipe_gen.model import choices, toolkits, windows
+from recipe_gen.model.conditions import (
+    CPU,
+    CROSS,
+    CUDA,
+    LINUX,
+    NEVER,
+    WIN,
+    Entry,
+    Term,
+    all_of,
+    negated,
+)
 from recipe_gen.model.entries import Jinja
 from recipe_gen.model.manifest import Manifest, Output, Requirements
 from recipe_gen.model.variant import Variant
@@ -81,12 +92,15 @@ def _of_a_build(
         found["host"] += ["python", Entry("python-abi3", IS_ABI3 if build.abi3 else NEVER), "pip"]
         found["run"] += ["python"]
     elif manifest.forcing.parts or any(variant.follows_torch for variant in variants):
-        found["build"].append(ANY_PYTHON)
+        needs_launcher = manifest.forcing.parts and windows.is_among(variants)
+        found["build"] += [ANY_PYTHON, Entry("pip", WIN if needs_launcher else NEVER)]
     found["host"] += [
         Entry(Jinja("cuda-version {{ cuda_compiler_version }}"), CUDA),
         Entry(Jinja("cudatoolkit {{ cuda_compiler_version }}"), in_image),
-        *(Entry(toolkits.library_package(name), in_conda) for name in libraries),
     ]
+    for name in libraries:
+        exists = all_of(in_conda, windows.where_it_exists(name, variants))
+        found["host"].append(Entry(toolkits.library_package(name), exists))
     if manifest.matrix.cuda_arch:
         oldest = choices.grouped(variants, lambda v: v.archs and v.archs.native[0].plain)
         found["host"] += [Entry(f"cuda-arch {entry.value}.*", entry.when) for entry in oldest]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from packaging import licenses
 from recipe_gen.errors import InputError
-from recipe_gen.model import requirements
+from recipe_gen.model import requirements, windows
 from recipe_gen.model.conditions import NEVER, Entry
 from recipe_gen.model.manifest import Manifest, Table
 from recipe_gen.model.variant import Variant
@@ -106,5 +106,6 @@ def _torch_bounds(manifest: Manifest, variants: list[Variant]) -> Iterator[str]:
 
 def check(manifest: Manifest, variants: list[Variant]) -> None:
     problems = [*_placeholders(manifest), *_licence(manifest), *_outputs(manifest)]
+    problems += windows.problems(manifest, variants)
     if problems := list(dict.fromkeys([*problems, *_torch_bounds(manifest, variants)])):
         raise InputError("\n  ".join(problems[:5]))

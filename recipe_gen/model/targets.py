@@ -64,7 +64,8 @@ def _default(limits: Limits) -> ArchList:
 def choose(limits: Limits, asked: ArchList | None = None) -> ArchList:
     """The list that was asked for, if every arch in it can be built, or else the default one."""
     toolkit, torch = limits.toolkit, limits.torch
-    if limits.platform not in toolkit.pinning.images:
+    is_on_windows = limits.platform == "win-64" and not toolkit.needs_image
+    if not (is_on_windows or limits.platform in toolkit.pinning.images):
         raise InputError(
             f"CUDA {toolkit.version} does not exist for {limits.platform}. Choose a newer one."
         )

@@ -14,7 +14,7 @@ from recipe_gen.carried.archs import Arch
 from recipe_gen.errors import InputError
 from recipe_gen.model import archs
 
-PLATFORMS = ("linux-64", "linux-aarch64", "osx-64", "osx-arm64")
+PLATFORMS = ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64")
 # What a manifest means by saying nothing, so these never change.
 DEFAULT_CUDAS, DEFAULT_PYTHON = ("12.9", "13.0"), "3.12"
 # What `init` drafts for: conda-forge has this torch for that Python.
@@ -158,6 +158,11 @@ def macos() -> tuple[str, str]:
     """conda-forge's clang, and the oldest macOS that it builds for."""
     row = _table()["macos"]
     return row["clang"], row["deployment-target"]
+
+
+def msvc() -> str:
+    """conda-forge's compiler package on Windows."""
+    return str(_table()["windows"]["compiler"])
 
 
 def is_linked(name: str) -> bool:

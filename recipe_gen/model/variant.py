@@ -34,6 +34,10 @@ class Variant:
         return "cuda" if self.toolkit else "rocm" if self.amd_archs else "cpu"
 
     @property
+    def is_windows(self) -> bool:
+        return self.platform.startswith("win")
+
+    @property
     def name(self) -> str:
         """How its build string starts."""
         return f"cuda{self.key.replace('.', '')}" if self.toolkit else self.backend
@@ -60,6 +64,7 @@ class Variant:
             return term
         true = {
             self.backend,
+            "win" if self.is_windows else "unix",
             *(part.subject for part in conditions.terms(conditions.on(self.platform))),
         }
         return (

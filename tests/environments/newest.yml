@@ -40,6 +40,7 @@ dependencies:
   - jinja2
   - lz4
   - patchelf
+  - pefile
   - pyelftools
   - zstandard
   - pip:

@@ -38,6 +38,8 @@ def test_transformer_ops(label, width, device):
     def tail_of(x):
         x.requires_grad_(device == "cuda")
         others = [x.detach() if getattr(a, "shape", None) == tail.shape else a for a in rest]
+        if name == "rotary_qk":  # k has q's batch
+            others[0] = others[0].expand(len(x), -1, -1, -1)
         y = getattr(dsops, name)(x, *others)
         y = y[0] if isinstance(y, tuple) else y
         gradients = torch.autograd.grad(y, x, x.detach()) if x.requires_grad else ()

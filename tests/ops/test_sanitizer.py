@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 SMALL_CASES = """
-import itertools, torch, dsops
+import itertools, re, sys, torch, dsops
 from dsops._selftest import cases, models, outputs_and_gradients
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
     for width in (5, 64, 77, 2048, 2051, 33001):
@@ -36,8 +36,10 @@ for label in ("add_rms_norm", "layer_norm"):  # several turns of the backward ke
 name, args = cases((1, 1, 50, 16387), torch.bfloat16, "cuda")["layer_norm"]  # and in a cluster
 outputs_and_gradients(getattr(dsops, name), args)
 for width in (77, 2080):
-    for _, check in models.checks(width, torch.bfloat16, "cuda"):
-        check()
+    for label, check in models.checks(width, torch.bfloat16, "cuda"):
+        # initcheck does not see cuBLAS write its results, which Hopper does with bulk copies.
+        if sys.argv[1] != "initcheck" or not re.search("linear_cross|many rows", label):
+            check()
 torch.cuda.synchronize()
 print("ran all cases")
 """
@@ -49,10 +51,11 @@ def test_no_finding(tool):
     # initcheck has to see torch's kernels write the inputs.
     only_ours = [] if tool == "initcheck" else ["--kernel-name", "kns=dsops"]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *only_ours]
+    command += ["--print-limit", "5", "--show-backtrace", "device"]
     # Without the cache each tensor is an allocation of its own, so one byte too far is seen.
     env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(
-        [*command, sys.executable, "-c", SMALL_CASES],
+        [*command, sys.executable, "-c", SMALL_CASES, tool],
         env=env,
         capture_output=True,
         text=True,

@@ -20,6 +20,7 @@ from typing import Any
 
 from ..archs import Arch, ArchList
 
+ON_WINDOWS = sys.platform == "win32"
 FOLDER_VARIABLE = "RECIPE_GEN_FORCING"  # the toolchain's folder, which holds settings.json
 LOG_VARIABLE = "RECIPE_GEN_LOG"  # a file for the summary; nothing is ever decided from it
 KEEP_VARIABLE = "RECIPE_GEN_KEEP"  # a folder for a copy of each library that is linked
@@ -76,7 +77,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def write(path: Path, text: str, mode: int = 0o644) -> None:
+def write(path: Path, text: str | bytes, mode: int = 0o644) -> None:
     """Leaves a file alone that is right already: builds and caches go by its date."""
     if path.is_file() and path.read_bytes() == os.fsencode(text):
         return
@@ -95,6 +96,10 @@ def kept_file(text: str, suffix: str) -> str:
 def script(path: Path, part: str, *arguments: str) -> str:
     """Writes a program that calls a part's main(*arguments, *its own arguments)."""
     code = f"import sys; sys.path.insert(0, {str(folder())!r}); from forcing.{part} import main; "
+    if ON_WINDOWS:
+        from . import windows  # which only a recipe for Windows carries
+
+        return windows.program(path, code + f"sys.exit(main(*{arguments!r}, *sys.argv[1:]))")
     command = [sys.executable, "-I", "-S", "-c", code + "sys.exit(main(*sys.argv[1:]))"]
     setting = f"export {FOLDER_VARIABLE}={shlex.quote(str(folder()))}"
     write(path, f'#!/bin/sh\n{setting}\nexec {shlex.join([*command, *arguments])} "$@"\n', 0o755)

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from . import ON_WINDOWS
+
 INPUT = "input"
 # nvcc's options that take a value, each as short:long where it has both.
 _NVCC_VALUES = """
@@ -75,6 +77,8 @@ def _unquoted(text: str, is_nvcc: bool) -> str:
     def inner(match: re.Match[str]) -> str:
         return re.sub(r"\\(.)", r"\1", match[0][1:-1]) if match[1] is None else match[1]
 
+    if ON_WINDOWS:  # where a backslash is part of a path
+        return text.replace('"', "")
     return re.sub(r'\\(.)|"(?:\\.|[^"\\])*"' + "|'[^']*'" * (not is_nvcc), inner, text)
 
 

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import mirror, script, write
+from . import ON_WINDOWS, mirror, script, write
 
 _HOST_NAME = re.compile(r"(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?")
 # A toolkit's programs. In a conda environment or in /usr they lie among all the others.
@@ -29,6 +29,8 @@ def _which(name: str, env: Mapping[str, str]) -> str | None:
 
 
 def find_nvcc(env: Mapping[str, str]) -> str | None:
+    if ON_WINDOWS:  # a runner's own toolkit sets CUDA_PATH, and conda's is first on PATH
+        return _which("nvcc", env)
     chosen = [word for word in env.get("CUDACXX", "").split()[:1] if "clang" not in Path(word).name]
     homes = [f"{env[name]}/bin/nvcc" for name in ("CUDA_HOME", "CUDA_PATH") if env.get(name)]
     names = [*chosen, *homes, "nvcc", "/usr/local/cuda/bin/nvcc"]
@@ -44,6 +46,8 @@ def _host_compilers(env: Mapping[str, str]) -> dict[str, str]:
 
 def identity(env: Mapping[str, str]) -> list[Any]:
     """What the wrappers stand in front of."""
+    if ON_WINDOWS:
+        return [find_nvcc(env)]
     variables = ("CC", "CXX", "CUDACXX", "ROCM_HOME", "ROCM_PATH")
     words = [word for name in variables for word in shlex.split(env.get(name, ""))]
     programs = [_which(word, env) or word for word in (*words, "hipcc")]
@@ -60,7 +64,26 @@ def toolkit_home(nvcc: str) -> Path:
     return Path(here[1] if here else os.path.dirname(nvcc)).parent
 
 
+def _real_nvcc(env: Mapping[str, str]) -> str:
+    if (nvcc := find_nvcc(env)) is None:
+        raise SystemExit("error: there is no nvcc on PATH or in CUDA_HOME")
+    return nvcc
+
+
+def _on_windows(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
+    """cl needs no wrapper: it has no -march=native, and takes added flags from a variable."""
+    write(folder / "originals.json", "{}")
+    if target["archs"]:
+        nvcc = _real_nvcc(env)
+        wrapper = script(folder / "bin" / "nvcc", "wrapper", "nvcc", json.dumps([nvcc]))
+        env["CUDACXX"] = env["PYTORCH_NVCC"] = env["CUDA_NVCC_EXECUTABLE"] = wrapper
+        env["CUDA_HOME"] = env["CUDA_PATH"] = str(Path(nvcc).parents[1])
+
+
 def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
+    if ON_WINDOWS:
+        _on_windows(folder, target, env)
+        return
     originals: dict[str, str] = {}  # what each path of ours stands for
 
     def wrap(path: Path, kind: str, *real: str) -> str:
@@ -82,8 +105,7 @@ def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> Non
 
         originals.update(rocm.wrap_compiler(folder, env))
     if target["archs"]:
-        if (nvcc := find_nvcc(env)) is None:
-            raise SystemExit("error: there is no nvcc on PATH or in CUDA_HOME")
+        nvcc = _real_nvcc(env)
         # Builds go from CUDA_HOME to nvcc and back, so they get a toolkit that differs only there.
         home, ours = toolkit_home(nvcc), folder / "cuda"
         mirror(home, ours, lambda name: name != "bin")

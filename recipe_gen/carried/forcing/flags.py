@@ -41,7 +41,7 @@ def host_isa(call: Sequence[Option]) -> tuple[list[Option], list[str]]:
 def _torch_standard(call: Sequence[Option], standards: Sequence[Sequence[int]]) -> int:
     """The C++ standard that the torch on the include path needs; 0 if there is none."""
     for folder in values(call, "-I", "-isystem"):
-        match = re.fullmatch(r"(.*/torch)/include(/.*)?", folder)
+        match = re.fullmatch(r"(.*/torch)/include(/.*)?", Path(folder).as_posix())
         if match and Path(match[1], "version.py").is_file():
             text = Path(match[1], "version.py").read_text(encoding="utf-8")
             version = tuple(map(int, re.findall(r"__version__\D+(\d+)\.(\d+)", text)[0]))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..archs import Arch, ArchList, serving
-from . import OWN_ARCHS, asked_archs, calls, choice, kept_file
+from . import ON_WINDOWS, OWN_ARCHS, asked_archs, calls, choice, kept_file
 from .calls import Option, option, values, without
 from .choice import Code
 
@@ -117,7 +117,8 @@ def attempts(
     plans += [fallback] * (compiles and is_nvcc)
 
     marks = []
-    if compiles and own != everything:  # so that no cache or later command loses the reason
+    if compiles and own != everything and not ON_WINDOWS:
+        # So that no cache or later command loses the reason.
         header = kept_file(f'#ident "{OWN_ARCHS} {_text(own)}"\n', ".h")
         marks = [option("-include", header)]
     given = " ".join(v.rpartition("code=")[2] for v in values(call, *NVCC_FLAGS, *_CLANG_FLAGS))

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from . import calls, capability, digest, folder, mirror, note, script, settings
+from . import ON_WINDOWS, calls, capability, digest, folder, mirror, note, script, settings
 from .calls import Option, option
 
 _NAME = "Declared target"
@@ -42,7 +42,8 @@ def answered(call: list[Option]) -> list[Option]:
 
 
 def prepare(ours: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
-    env["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU must not count either
+    # A real GPU must not count either. On Windows, an empty variable is an unset one.
+    env["CUDA_VISIBLE_DEVICES"] = "-1" if ON_WINDOWS else ""
     if target["archs"]:
         env["RECIPE_GEN_GPU"] = "{}{}".format(*capability())  # for gpu.h
         for name in ("nvidia-smi", *_ARCH_PROGRAMS):
@@ -56,6 +57,11 @@ def prepare(ours: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
     # Another variant must not find the machine's own toolkit.
     for name in ("CUDA_HOME", "CUDA_PATH", "CUDACXX"):
         env.pop(name, None)
+    if ON_WINDOWS:
+        from . import windows
+
+        windows.hide_nvcc(env)
+        return
     path, hidden = env.get("PATH", os.defpath).split(os.pathsep), ("nvcc", "nvidia-smi")
     for index, entry in enumerate(path):
         if any(Path(entry, name).exists() for name in hidden):

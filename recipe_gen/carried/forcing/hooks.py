@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from . import FOLDER_VARIABLE, settings
+from . import FOLDER_VARIABLE, ON_WINDOWS, settings
 
 
 class _Finder:
@@ -47,6 +47,10 @@ def install() -> None:
         for name, hook in own.items():
             hooks.setdefault(name, []).append(hook)
     sys.meta_path.insert(0, _Finder(hooks))
+    if ON_WINDOWS:
+        from . import windows
+
+        windows.redirect(importlib.import_module("_winapi"))
     # Our sitecustomize hides the one that this Python may have of its own.
     elsewhere = [entry for entry in sys.path if entry != os.environ[FOLDER_VARIABLE]]
     hidden = PathFinder.find_spec("sitecustomize", elsewhere)

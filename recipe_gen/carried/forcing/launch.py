@@ -19,13 +19,24 @@ from types import ModuleType
 from typing import Any
 
 from ..archs import parse
-from . import BUILD_VARIABLE, FOLDER_VARIABLE, LOG_VARIABLE, digest, linkage_flags, watch, write
+from . import (
+    BUILD_VARIABLE,
+    FOLDER_VARIABLE,
+    LOG_VARIABLE,
+    ON_WINDOWS,
+    digest,
+    linkage_flags,
+    watch,
+    write,
+)
 
 _WATCH_SECONDS = 0.05  # less than any compile takes
 
 
 def home() -> Path:
     """For this user's toolchains. It can be deleted whenever no build needs it."""
+    if ON_WINDOWS:  # where each user has a temporary folder
+        return Path(tempfile.gettempdir(), "recipe-gen")
     home = Path(tempfile.gettempdir()).resolve() / f"recipe-gen-{os.getuid()}"
     home.mkdir(mode=0o700, exist_ok=True)
     if home.lstat().st_uid != os.getuid() or home.lstat().st_mode & 0o022:
@@ -51,7 +62,7 @@ def _prepare(settings: Mapping[str, Any], env: dict[str, str]) -> None:
     for part in parts:
         part.prepare(folder, settings, env)
     env["PATH"] = os.pathsep.join([str(folder / "bin"), env.get("PATH", os.defpath)])
-    if any(hasattr(part, "HOOKS") for part in parts):
+    if ON_WINDOWS or any(hasattr(part, "HOOKS") for part in parts):
         write(folder / "sitecustomize.py", "import forcing.hooks\n\nforcing.hooks.install()\n")
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), env.get("PYTHONPATH")]))
 
@@ -85,12 +96,11 @@ def run(command: Sequence[str], settings: Mapping[str, Any], env: dict[str, str]
     unwrapped: set[str] = set()
     env.pop(BUILD_VARIABLE, None)
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(
-            tempfile.NamedTemporaryFile("r", encoding="utf-8", prefix="forcing-")
-        )
+        log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forcing-")), "log")
+        log.touch()
         parts = (part for part in _parts(settings) if hasattr(part, "running"))
         looks = [stack.enter_context(part.running(settings, env)) for part in parts]
-        with subprocess.Popen(command, env={**env, LOG_VARIABLE: log.name}) as process:
+        with subprocess.Popen(command, env={**env, LOG_VARIABLE: str(log)}) as process:
             while process.returncode is None:
                 unwrapped |= (
                     watch.unwrapped(process.pid) if "compilers" in settings["parts"] else set()
@@ -99,7 +109,7 @@ def run(command: Sequence[str], settings: Mapping[str, Any], env: dict[str, str]
                     look()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_WATCH_SECONDS)
-        counts = collections.Counter(log.read().splitlines())
+        counts = collections.Counter(log.read_text(encoding="utf-8").splitlines())
     was_called = counts.pop("", 0)  # each call of a wrapper leaves an empty line
     lines = [f"\n  {count:3} x {change}" for change, count in sorted(counts.items())]
     lines += [

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import note
+from . import ON_WINDOWS, note
 
 
 def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
@@ -46,7 +46,8 @@ def _build_all(command: Any) -> None:
 
 
 def _patch(module: Any) -> None:
-    module.build_ext._build_extensions_parallel = _build_all
+    step = module.build_ext  # Windows cannot fork, so there they take turns
+    step._build_extensions_parallel = step._build_extensions_serial if ON_WINDOWS else _build_all
 
 
 HOOKS = {"distutils.command.build_ext": _patch, "setuptools._distutils.command.build_ext": _patch}

@@ -18,6 +18,7 @@ from . import (
     HALF_GUARDS_FILE,
     KEEP_VARIABLE,
     NESTED_VARIABLE,
+    ON_WINDOWS,
     calls,
     flags,
     folder,
@@ -36,9 +37,9 @@ _STARVED = re.compile(rb"died due to|Killed|No space left|(?i:out of memory|memo
 
 def _environment(originals: Mapping[str, str]) -> dict[str, str]:
     """The real compiler's, where nothing leads back to a wrapper."""
-    env, ours = {**os.environ, NESTED_VARIABLE: "1"}, str(folder())
+    env = {**os.environ, NESTED_VARIABLE: "1"}
     path = env.get("PATH", os.defpath).split(os.pathsep)
-    wrappers = (f"{ours}/bin", f"{ours}/cuda/bin")
+    wrappers = (str(folder() / "bin"), str(folder() / "cuda" / "bin"))
     env["PATH"] = os.pathsep.join(entry for entry in path if entry not in wrappers)
     for name in {"CPATH", "LIBRARY_PATH", "LD_RUN_PATH", *_FLAG_VARIABLES} & env.keys():
         env[name] = flags.real_paths([option(INPUT, env[name])], originals)[0].value
@@ -71,7 +72,7 @@ def _attempts(
 
         call, more = rocm.archs(call, kind, target["amd_archs"])
         changes += more
-    if target["archs"] and "gpu_probes" in target["parts"]:
+    if target["archs"] and "gpu_probes" in target["parts"] and not ON_WINDOWS:  # gpu.h needs gcc
         from . import gpu_probes
 
         call = gpu_probes.answered(call)
@@ -163,7 +164,8 @@ def main(kind: str, real: str, *arguments: str) -> int:
     command, is_nvcc = json.loads(real), kind == "nvcc"
     originals = json.loads((folder() / "originals.json").read_text(encoding="utf-8"))
     env = _environment(originals)
-    if NESTED_VARIABLE in os.environ:  # nvcc's own calls to the host compiler are right already
+    if NESTED_VARIABLE in os.environ and not ON_WINDOWS:
+        # nvcc's own calls to the host compiler are right already.
         os.execvpe(command[0], [*command, *arguments], env)
     call = flags.real_paths(calls.parse(arguments, is_nvcc), originals)
     call += _archs_from_variables(env) if is_nvcc else []

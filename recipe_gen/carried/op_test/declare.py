@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("archs")
     parser.add_argument("--floor", default="1.0")
     parser.add_argument("--like", nargs=2, action="append", default=[], metavar=("NAME", "SAMPLE"))
+    parser.add_argument("--batch", action="store_true", help="print them for cmd")
     args = parser.parse_args()
     try:
         archs = parse(args.archs, cmake=True).narrowed(f">={args.floor}")
@@ -33,7 +34,7 @@ def main() -> None:
     record.parent.mkdir(parents=True, exist_ok=True)
     record.write_text(" ".join(archs.targets) + "\n", encoding="utf-8")
     for name, value in archs.variables(dict(args.like)).items():
-        print(f"export {name}={shlex.quote(value)}")
+        print(f'set "{name}={value}"' if args.batch else f"export {name}={shlex.quote(value)}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.binaries.linking import Symbol
 from recipe_gen.commands.audit import libraries

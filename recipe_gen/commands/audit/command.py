@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> int:
     if args.prefix and not args.prefix.is_dir():
         raise InputError(f"--prefix {args.prefix} is not a folder. Name an environment's root.")
     package = facts.read(args.path)
+    if args.prefix and package.is_for_windows:
+        raise InputError(f"--prefix follows Linux's loader, and {args.path} is for Windows.")
     arch = args.archs and " ".join(args.archs)
     promised = promises.gather(package, arch, project, args.cuda)
     promised = promised._replace(prefix=args.prefix, old=args.against and facts.read(args.against))

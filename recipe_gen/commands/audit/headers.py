@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.commands.audit import environment, libraries
 from recipe_gen.commands.audit.finding import Finding, some
@@ -13,9 +13,10 @@ _PAGE, _LARGE_PAGE = 2**12, 2**16
 _CHECKS_ONLY_PAGES = (2, 35)  # an older glibc holds a segment to the alignment that it declares
 _LINUX_ABIS = (0, 3)  # System V and GNU
 _LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
-_MACHINE_IN_PATH = re.compile(r"aarch64|arm64|sbsa|armv8|x86.64|x64|amd64|ppc64|riscv")
+_MACHINE_IN_PATH = re.compile(r"aarch64|arm64|sbsa|armv8|x86.64|x64|amd64|ppc64|riscv|linux")
 _TAGGED = re.compile(
-    r"(?P<path>.*)\.(abi3|cpython-3(?P<minor>\d+t?)[dm]*(-(?P<machine>\w+)-linux-\w+)?)\.so"
+    r"(?P<path>.*?)(\.abi3\.so|\.pyd|\.cp(ython-)?3(?P<minor>\d+t?)[dm]*"
+    r"((-(?P<machine>\w+)-linux-\w+)?\.so|-win_\w+\.pyd))"
 )
 
 
@@ -62,10 +63,13 @@ def misaligned_segment(package: Package, promises: Promises) -> Iterator[Finding
 def wrong_platform(package: Package, promises: Promises) -> Iterator[Finding]:
     promised = package.metadata.machines if package.metadata else frozenset()
     some_fit = any(binary.linking.machine in promised for binary in package.binaries)
-    for binary in libraries.dynamic(package):
+    for binary in libraries.loadable(package):
         machine = binary.linking.machine
         # A package may carry files for other processors beside its own, in folders named for them.
         is_extra = some_fit and _MACHINE_IN_PATH.search(binary.name.rpartition("/")[0])
+        is_extra = is_extra or (
+            binary.linking.is_windows and binary.linking.is_program
+        )  # launchers
         if promised and machine not in promised and not is_extra:
             yield Finding(
                 binary.name,
@@ -106,7 +110,9 @@ def _entry_point(binary: Binary, package: Package, promises: Promises) -> Iterat
         return
     *folders, name = (part.partition(".")[0] for part in binary.name.split("/"))
     name = folders[-1] if name == "__init__" and folders else name
-    mangled = [symbol for symbol in binary.linking.exports if re.match(r"_Z\d+PyInit_", symbol)]
+    mangled = [
+        symbol for symbol in binary.linking.exports if re.match(r"(_Z\d+|\?)PyInit_", symbol)
+    ]
     found = [f"PyInit_{entry}" for entry in binary.entry_points] + sorted(mangled)
     # With no such function at all, it is meant for ctypes or torch.ops.load_library.
     if found and name not in (*binary.entry_points, "__init__"):
@@ -136,7 +142,7 @@ def _serves(minors: set[str | None], python: str) -> bool:
 def unimportable_module(package: Package, promises: Promises) -> Iterator[Finding]:
     pythons = _pythons(package, promises)
     tags = {b.name: tag for b in package.binaries if (tag := _TAGGED.fullmatch(b.name))}
-    for binary in libraries.dynamic(package):
+    for binary in libraries.loadable(package):
         yield from _entry_point(binary, package, promises)
         if not (binary.is_python_module and (tag := tags.get(binary.name)) and tag["minor"]):
             continue

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from recipe_gen.binaries import needs
 from recipe_gen.binaries.facts import Package
-from recipe_gen.commands.audit import calls, headers, libraries, pins, releases, resolving
+from recipe_gen.commands.audit import calls, headers, libraries, pins, releases, resolving, windows
 from recipe_gen.commands.audit.finding import Finding
 from recipe_gen.commands.audit.promises import Promises
 
@@ -42,10 +42,10 @@ def links_libcuda(package: Package, promises: Promises) -> Iterator[Finding]:
     for binary in package.binaries:
         is_plugin = has_modules and not (
             binary.is_python_module
-            or needed & {binary.file_name, binary.linking.soname}
+            or needed & {binary.file_name, binary.file_name.lower(), binary.linking.soname}
             or any(map(libraries.TORCH.match, binary.needed))
         )
-        for name in (name for name in binary.needed if re.match(r"libcuda\.so", name)):
+        for name in (name for name in binary.needed if libraries.DRIVER.match(name)):
             if not (has_driver or libraries.may_be_missing(name, promises)):
                 yield Finding(
                     binary.name,
@@ -103,6 +103,8 @@ RULES = (
     headers.wrong_platform,
     headers.not_loadable,
     headers.unimportable_module,
+    windows.debug_runtime,
+    windows.wrong_python_dll,
     resolving.missing_library,
     resolving.undefined_symbol,
 )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.carried.archs import is_ptx
 from recipe_gen.carried.op_test import coverage as judge

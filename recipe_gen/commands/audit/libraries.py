@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.commands.audit.promises import Promises
 from recipe_gen.model import toolkits
@@ -16,7 +16,12 @@ GLIBC = re.compile(r"(lib(c|m|mvec|dl|rt|pthread|util|resolv|anl)|ld-linux[\w-]*
 _USUAL = re.compile(
     r"lib(stdc\+\+|gcc_s|atomic|z|nsl|expat|GL|X11|Xext|Xrender|ICE|SM|g(lib|object|thread)-2\.0)\.so"
 )
-TORCH = re.compile(r"lib(torch(_(cpu|cuda\w*|hip|xpu|python))?|c10(_(cuda|hip|xpu))?)\.so")
+_OF_TORCH = r"(torch(_(cpu|cuda\w*|hip|xpu|python))?|c10(_(cuda|hip|xpu))?)"
+TORCH = re.compile(rf"lib{_OF_TORCH}\.so|{_OF_TORCH}\.dll")
+DRIVER = re.compile(r"libcuda\.so|nvcuda\.dll")
+_DRIVER_DLLS = {"nvcuda.dll": "libcuda.so.1", "nvml.dll": "libnvidia-ml.so.1"}
+# Like cublas64_12.dll, cudart64_110.dll and nvrtc64_120_0.dll.
+_CUDA_DLL = re.compile(r"([a-z_]+)64_(1\d|\d)\d?(_\d)?(-[0-9a-f]+)?\.dll")
 TORCH_PACKAGE = re.compile(r"(py|lib|python3-)?torch(-(cpu|gpu|cuda|rocm))?-?(?P<release>[\d.]*)")
 _RUNTIMES = re.compile(r"lib(python3[\w.]*|g?omp|iomp5)\.so")
 _HASH = r"([-.][0-9a-f]{8})*"  # which a tool that bundles libraries puts into their names
@@ -32,10 +37,16 @@ def is_known(name: str) -> bool:
     return bool(is_usual(name) or TORCH.match(name) or _RUNTIMES.match(name) or cuda_file(name))
 
 
+def as_on_linux(name: str) -> str:
+    """One of CUDA's DLLs has the number of its twin's soname."""
+    dll = _CUDA_DLL.fullmatch(name)
+    return f"lib{dll[1]}.so.{dll[2]}" if dll else _DRIVER_DLLS.get(name, name)
+
+
 @functools.cache
 def cuda_file(name: str) -> SharedLibrary | None:
-    rows = toolkits.shared_libraries()
-    return next((row for row in rows if re.match(rf"lib{row.files}{_HASH}\.so", name)), None)
+    rows, name = toolkits.shared_libraries(), as_on_linux(name)
+    return next((r for r in rows if re.match(rf"(?i)lib{r.files}{_HASH}\.so", name)), None)
 
 
 def cuda_owner(symbol: str) -> SharedLibrary | None:
@@ -52,7 +63,7 @@ def is_the_drivers(name: str) -> bool:
 
 def may_be_missing(name: str, promises: Promises) -> bool:
     patterns = (pattern.rpartition("/")[2] for pattern in promises.missing_libraries)
-    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+    return any(fnmatch.fnmatch(n, p) for p in patterns for n in (name, as_on_linux(name)))
 
 
 def needs_torch(package: Package) -> bool:
@@ -63,8 +74,14 @@ def dynamic(package: Package) -> list[Binary]:
     return [binary for binary in package.binaries if binary.linking.is_dynamic]
 
 
+def loadable(package: Package) -> list[Binary]:
+    """Those, and the files for Windows."""
+    return [b for b in package.binaries if b.linking.is_dynamic or b.linking.is_windows]
+
+
 def file_names(package: Package) -> set[str]:
-    return {name.rpartition("/")[2] for name in package.files}
+    names = (name.rpartition("/")[2] for name in package.files)
+    return {name.lower() if name.lower().endswith(".dll") else name for name in names}
 
 
 def bundled(package: Package) -> dict[str, Binary]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from recipe_gen.binaries import needs
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.binaries.metadata import Needs
 from recipe_gen.commands.audit import libraries
@@ -15,7 +15,10 @@ from recipe_gen.model.toolkits import SharedLibrary
 
 _STABLE = ("aoti_torch_", "torch_")
 # A C++ name that mentions one of torch's namespaces, or the C names of its Python bindings.
-_UNSTABLE = re.compile(r"_Z.*?N[KRO]*(3c10|2at|5torch|6caffe2|4c10d)[\dA-Z]|(_Z\d+)?THC?P")
+_UNSTABLE = re.compile(
+    r"_Z.*?N[KRO]*(3c10|2at|5torch|6caffe2|4c10d)[\dA-Z]|(_Z\d+)?THC?P"
+    r"|\?.*@(c10|at|torch|caffe2|c10d)@@"
+)
 _TOOLKITS = r"(nvidia-)?cuda-?toolkit|cuda(-runtime|-libraries(-dev)?)?|pytorch-cuda"
 _RELEASE_IN_NAME = r"(-cu\d+|-?\d[\d.-]*(-cuda-\d+)?)?"  # like nvidia-cublas-cu12 and libcudart12
 

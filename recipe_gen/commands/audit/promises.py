@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.binaries.metadata import Metadata
 from recipe_gen.carried.op_test import promises as op_test
@@ -41,7 +41,7 @@ def is_module(binary: Binary, module: Module, package: Package) -> bool:
             binary.name, f"*{pattern}.[0-9]*"
         )
     parts = module.name.split(".")[-1 if package.is_library else 0 :]
-    return bool(re.search(rf"(^|/){'/'.join(parts)}(\.[^/]+)?\.so$", binary.name))
+    return bool(re.search(rf"(^|/){'/'.join(parts)}(\.[^/]+)?\.(so|pyd)$", binary.name))
 
 
 def modules_of(binary: Binary, package: Package, promises: Promises) -> list[Module]:
@@ -103,7 +103,8 @@ def _candidates(
     if is_rocm:
         return matrix.rocm(manifest, matrix.Flags())
     is_arm = about is not None and about.platform == "linux-aarch64"
-    flags = matrix.Flags(platform=[about.platform] if about and is_arm else None)
+    own = "win-64" if about and about.is_for_windows else "linux-aarch64" if is_arm else None
+    flags = matrix.Flags(platform=[own] if own else None)
     resolve = FORMATS.get(about.kind if about else "", FORMATS["meta"]).variants
     found = [v for v in resolve(manifest, flags) if v.backend != "rocm"]
     if cuda is None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from recipe_gen.binaries import needs
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.binaries.metadata import Metadata
 from recipe_gen.commands.audit import libraries
@@ -49,7 +49,7 @@ def _claims(package: Package, promises: Promises) -> list[tuple[set[int], str]]:
 
 def _releases(name: str) -> set[int]:
     """The major releases of CUDA that have a library of this name. None if it does not tell."""
-    row, number = libraries.cuda_file(name), re.search(r"\.so\.(\d+)", name)
+    row, number = libraries.cuda_file(name), re.search(r"\.so\.(\d+)", libraries.as_on_linux(name))
     if not (row and number):
         return set()
     found = {int(major) for major, own in row.numbers.items() if own == int(number[1])}

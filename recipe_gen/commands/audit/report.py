@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
-from recipe_gen.binaries.elf import READS_AVX, Binary
+from recipe_gen.binaries.binary import Binary
+from recipe_gen.binaries.elf import READS_AVX
 from recipe_gen.binaries.facts import Package
 from recipe_gen.binaries.gpu import Loose
 from recipe_gen.commands.audit import coverage, rules
@@ -52,6 +53,7 @@ def build(package: Package, promises: Promises, waivers: Sequence["Waiver"]) -> 
     results = list(rules.judge(package, promises))
     findings = [record(rule, f, waivers) for rule, f in results if isinstance(f, Finding)]
     left = [result.sentence for _, result in results if isinstance(result, Unchecked)]
+    left = [text.removesuffix(" Pass --prefix." * package.is_for_windows) for text in left]
     units = [unit for holder in package.holders for unit in holder.fatbins]
     findings.sort(key=lambda finding: (bool(finding["waived"]), finding["severity"]))
     gpus = coverage.shown({target for unit in units for target in unit.images})
@@ -82,7 +84,11 @@ def _grid(report: Report) -> tuple[list[str], list[tuple[str, list[tuple[str, st
     shared = os.path.commonpath([os.path.dirname(m["file"]) for m in modules] or [""])
     rows = []
     for module in modules:
-        name = re.sub(r"\.cpython-[^/]*\.so$", "", module["file"].removeprefix(shared).lstrip("/"))
+        name = re.sub(
+            r"\.(cpython-[^/]*\.so|cp3[^/]*\.pyd)$",
+            "",
+            module["file"].removeprefix(shared).lstrip("/"),
+        )
         cells = []
         for cell in module["gpus"].values():
             is_partial = cell["runs"] != coverage.NATIVE and cell["fatbins"] < module["fatbins"]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from recipe_gen.binaries.elf import Binary
+from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.commands.audit import host, kernels, losses
 from recipe_gen.commands.audit.finding import Finding, Unchecked, some
@@ -11,10 +11,11 @@ from recipe_gen.commands.audit.promises import Promises, is_module
 
 
 def missing_module(package: Package, promises: Promises) -> Iterator[Finding]:
+    ending = ".pyd" if package.is_for_windows else ".so"
     for module in promises.modules:
         if not any(is_module(binary, module, package) for binary in package.binaries):
             yield Finding(
-                module.name.replace(".", "/") + ".so",
+                module.name.replace(".", "/") + ending,
                 f"{module.name} is declared, and no native library has that path.",
                 "Everyone who uses it: an ImportError, or a silent fallback.",
                 "Turn on the switch that builds it, and look for a swallowed error in the log.",
@@ -43,7 +44,10 @@ def missing_function(package: Package, promises: Promises) -> Iterator[Finding]:
 def missing_bf16(package: Package, promises: Promises) -> Iterator[Finding]:
     spelling = re.compile(r"^([a-z]\w*_)(fp16|f16|float16)$", re.MULTILINE)
     for binary in package.binaries:
-        if not (binary.fatbins and (binary.is_python_module or "libc10.so" in binary.needed)):
+        if not (
+            binary.fatbins
+            and (binary.is_python_module or {"libc10.so", "c10.dll"} & {*binary.needed})
+        ):
             continue
         missing = [
             stem + dtype

@@ -73,6 +73,6 @@ def lent(
             names, folders, found = names + new, [*folders, folder], found.union(new)
     if not folders:
         return [], {}
-    added = dict.fromkeys(_INCLUDE_VARIABLES, [str(folder / "include") for folder in folders])
+    added = {name: [str(folder / "include") for folder in folders] for name in _INCLUDE_VARIABLES}
     added["LIBRARY_PATH"] = [str(_link_folder(folders))]
     return names, {v: os.pathsep.join(filter(None, [env.get(v), *own])) for v, own in added.items()}
