@@ -60,6 +60,9 @@ class Wine:
         packages = (f"python={PYTHON}", "pip", "setuptools", "zstandard")
         run(manager, "create", "-y", *where, "-c", "conda-forge", *packages)
         self.python = self.prefix / "python.exe"
+        # wine 8 crashes in this function, which shutil can do without.
+        without = "import _winapi; del _winapi.CopyFile2\n"
+        (self.prefix / "Lib/site-packages/wine.pth").write_text(without)
         self("wineboot", "-i")
         self("winecfg", "-v", "win10")
 

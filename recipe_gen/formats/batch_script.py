@@ -119,15 +119,19 @@ def _commands(steps: Iterable[Entry]) -> Iterator[str]:
 
 
 def _pip(script: Script) -> Iterator[str]:
-    def added(value: Any) -> list[str]:
-        word = argument("--config-settings=", value)
-        return [*preparations(value), f"set settings=%settings% {word}"]
-
     folder = "." if script.subdirectory == "." else argument("./", script.subdirectory)
-    command = f'"%PYTHON%" -m pip install {folder} -vv --no-deps --no-build-isolation'
-    if settings := list(_guarded(script.build.config_settings, added)):
-        yield from ('set "settings="', *settings)
-    yield from (command + "%settings%" * bool(settings), _STOP_ON_ERROR)
+    words = [f'"%PYTHON%" -m pip install {folder} -vv --no-deps --no-build-isolation']
+    for number, entry in enumerate(script.build.config_settings, 1):
+        settling, start = guard(entry.when)
+        if start is None:
+            continue
+        yield from (*settling, *(start + line for line in preparations(entry.value)))
+        word = argument("--config-settings=", entry.value)
+        yield from (
+            (f'set "setting_{number}="', f"{start}set setting_{number}={word}") if start else ()
+        )
+        words.append(f"%setting_{number}%" if start else word)
+    yield from (" ".join(words), _STOP_ON_ERROR)
 
 
 def _steps(script: Script) -> Iterator[str]:

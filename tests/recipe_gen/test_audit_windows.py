@@ -15,7 +15,9 @@ from support import edit
 pytestmark = windows.needs_mingw
 
 MODULE = """
-__declspec(dllexport) const char* PyInit_tiny_kernels(int n) { return n ? "scale_fp16" : "scale_bf16"; }
+__declspec(dllexport) const char* PyInit_tiny_kernels(int n) {
+  return n ? "scale_fp16" : "scale_bf16";
+}
 """
 NAME = "tiny_kernels.cp312-win_amd64.pyd"
 ARCHS = "sm_80 sm_90 compute_90"

@@ -88,10 +88,11 @@ def test_users_text_stays_text(wine, render, project):
 @pytest.mark.parametrize("forcing", ["", '[forcing]\nparts = ["parallel"]'])
 def test_users_text_reaches_pip_as_it_is(wine, render, project, forcing):
     settings = [f"k={text}" for text in hostile_texts(60)]
-    folder = render(f"{forcing}\n[build]\nconfig-settings = {json.dumps(settings)}")
+    some = '{ if = "cpu or python < 3.9", then = "a=& b", else = "c=d" }'
+    folder = render(f"{forcing}\n[build]\nconfig-settings = [{json.dumps(settings)}, {some}]")
     (folder / "pip.py").write_text("import record")
     given = wine.environment(folder, "None")["argv"]
-    assert given[5:] == [f"--config-settings={setting}" for setting in settings]
+    assert given[5:] == [f"--config-settings={setting}" for setting in [*settings, "a=& b"]]
 
 
 def test_conditions_and_expanded_values(wine, render, project):
@@ -172,15 +173,17 @@ def toolkit(tmp_path_factory):
     programs = windows.unpacked("nvidia-cuda-nvcc==13.0.88", folder) / "nvidia/cu13/bin"
     msvc = folder / "VC/Tools/MSVC/14.44.35207/bin/HostX64/x64"
     msvc.mkdir(parents=True)
-    (folder / "cl.c").write_text('#include <stdio.h>\nint main(void) { puts("1944"); }')
+    answers = r"__NV_X86_64__\n__NV_CPLUSPLUS 199711\n__NV_MSC_VER 1944\n__NV_MSVC_LANG 201402"
+    (folder / "cl.c").write_text(f'#include <stdio.h>\nint main(void) {{ puts("{answers}"); }}')
     windows.mingw(folder / "cl.c", "-o", msvc / "cl.exe")
     return programs, msvc
 
 
+AT_HOME = "[os.environ['CUDA_HOME'] + r'\\bin\\nvcc', *flags]"
 CALLS = {
     "by name": "subprocess.check_call(['nvcc', *flags])",
-    "from CUDA_HOME": "subprocess.check_call([os.environ['CUDA_HOME'] + r'\\bin\\nvcc', *flags])",
-    "in a shell": "subprocess.check_call([os.environ['CUDA_HOME'] + r'\\bin\\nvcc', *flags], shell=1)",
+    "from CUDA_HOME": f"subprocess.check_call({AT_HOME})",
+    "in a shell": f"subprocess.check_call({AT_HOME}, shell=True)",
     "by a program": "os.system(' '.join([os.environ['PYTORCH_NVCC'], *flags]))",
     "with a file": "open('f', 'w').write(' '.join(flags)); os.system('nvcc -optf f')",
 }
