@@ -31,20 +31,24 @@ DSOPS_DEVICE void prefetch_range(const void* start, const void* end) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(u32(bytes)));
 }
 
+// One thread opens both, as compute-sanitizer loses track of barriers that two lanes open at once.
 DSOPS_DEVICE void open_mail(u64 (&arrivals)[2]) {
-  if (threadIdx.x < 2) {
+  for (int i = 0; threadIdx.x == 0 && i < 2; ++i) {
     asm volatile(
         "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-            shared_address(arrivals + threadIdx.x))
+            shared_address(arrivals + i))
         : "memory");
   }
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
 // Puts each block's letter in every block's tray, and waits until this one's is full. A barrier of
 // the cluster would also wait for all stores to global memory, so the letters count themselves.
 DSOPS_DEVICE void exchange_mail(Letter own, Letter* tray, u64 (&arrivals)[2], int round) {
-  if (round == 0) asm volatile("barrier.cluster.wait;" ::: "memory");  // every block's is open
+  __syncwarp();
+  if (round == 0)
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // every block's is open
   const u32 counter = shared_address(arrivals + (round & 1));
   if (threadIdx.x == 0) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(counter),

@@ -73,6 +73,8 @@ def main() -> int:
         own = promises.narrowed(targets.split(), module.get("archs"))
         return check(module, own, expected)
 
+    for name, reason in expected.get("left_out", {}).get(label, {}).items():
+        print(f"left out {name}: {reason}", flush=True)
     # One fresh process for each module, so that none can lean on what another has loaded.
     again = [sys.executable, "-m", str(__package__), *sys.argv[1:], "--only"]
     failed = [m["name"] for index, m in enumerate(modules) if subprocess.call([*again, str(index)])]

@@ -19,6 +19,7 @@ from .coverage import ABSENT, DOUBTFUL, EMPTIED, OFFERS
 # What a library names that has no kernels of its own, or compiles them when it runs.
 USES_CUDA = re.compile(
     rb"lib(cuda|cudart|cu(blas|blasLt|dnn|fft|rand|solver|sparse)|nvrtc|nccl|(c10|torch)_cuda)\b"
+    rb"|\b(nvcuda|(cu[a-zA-Z]+|nvrtc)64_[\d_]+|(c10|torch)_cuda)\.dll"
 )
 
 
@@ -65,6 +66,21 @@ def _load(path: Path, name: str | None) -> Any:
     return module
 
 
+def _absent_libraries(path: Path, error: Exception) -> list[str]:
+    if sys.platform != "win32":
+        return re.findall(r"([^\s/]+): cannot open shared object file", str(error))
+
+    def is_found(name: str) -> bool:
+        try:
+            return path.with_name(name).is_file() or bool(ctypes.CDLL(name))
+        except OSError:
+            return False
+
+    # Windows does not say which DLL it missed.
+    needed = importlib.import_module(".pe", __package__).needed(path)
+    return [name.lower() for name in needed if not is_found(name)]
+
+
 def missing_functions(
     path: Path, name: str | None, functions: list[str], links_torch: bool, excused: Sequence[str]
 ) -> Iterator[str]:
@@ -74,11 +90,13 @@ def missing_functions(
             importlib.import_module("torch")
         loaded = _load(path, name)
     except (ImportError, OSError) as error:
-        absent = re.search(r"([^\s/]+): cannot open shared object file", str(error))
-        if not (absent and any(fnmatch.fnmatch(absent[1], Path(e).name) for e in excused)):
-            yield f"does not load: {error}"
+        absent, patterns = _absent_libraries(path, error), [Path(e).name for e in excused]
+        unexcused = [n for n in absent if not any(fnmatch.fnmatch(n, p) for p in patterns)]
+        if unexcused or not absent:
+            unsaid = ", ".join(name for name in unexcused if name not in str(error))
+            yield f"does not load: {error}" + f" It needs {unsaid}." * bool(unsaid)
             return
-        print(f"{path.name} needs {absent[1]}, so it was not loaded, only searched for its names.")
+        print(f"{path.name} needs {absent[0]}, so it was not loaded, only searched for its names.")
         content = path.read_bytes() if functions else b""
         absent_names = (f for f in functions if f.rpartition("::")[2].encode() not in content)
         yield from (f"has no function {function}" for function in absent_names)

@@ -13,40 +13,60 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
 
-SMALL_CASES = """
-import itertools, re, sys, torch, dsops
+START = """
+import itertools, sys, torch, dsops
 from dsops._selftest import cases, models, outputs_and_gradients
-for dtype in (torch.float32, torch.float16, torch.bfloat16):
-    for width in (5, 64, 77, 2048, 2051, 33001):
-        for name, args in cases((1, 3, 1, width), dtype, "cuda").values():
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+def run(shape, dtype, labels=()):
+    for label, (name, args) in cases(shape, dtype, "cuda").items():
+        if label in (labels or [label]):
+            print(label, shape, dtype, flush=True)
             outputs_and_gradients(getattr(dsops, name), args)
-        x = torch.randn(3, width, device="cuda").to(dtype)
-        for options in itertools.product(("int8", "int4"), (16, 2**20), (False,), (False, True)):
-            dsops.dequantize(dsops.quantize(x, *options))
-        for group in (16, 2**20):
-            dsops.dequantize(dsops.swiglu_quantize(x, x, "fp8", group))
-            dsops.add_rms_norm_quantize(x, x, x[0], 1e-6, "int8", group)
-        parameters = [x.clone(), x[0, 1:]]
-        for p in parameters:
-            p.grad = torch.ones_like(p)
-        dsops.optim.AdamW(parameters, amsgrad=True).step()
-for label in ("add_rms_norm", "layer_norm"):  # several turns of the backward kernel's loop
-    name, args = cases((1, 1, 700, 4096), torch.bfloat16, "cuda")[label]
-    outputs_and_gradients(getattr(dsops, name), args)
-name, args = cases((1, 1, 50, 16387), torch.bfloat16, "cuda")["layer_norm"]  # and in a cluster
-outputs_and_gradients(getattr(dsops, name), args)
+"""
+CASES = {
+    "rows": """
+for dtype, width in itertools.product(DTYPES, (5, 64, 77, 2048, 2051)):
+    run((1, 3, 1, width), dtype)
+run((1, 1, 700, 4096), torch.bfloat16, ("add_rms_norm", "layer_norm"))  # several turns of a loop
+""",
+    "clusters": """
+for dtype in DTYPES:
+    run((1, 3, 1, 33001), dtype)
+run((1, 1, 50, 16387), torch.bfloat16, ("layer_norm",))
+""",
+    "quantizers": """
+for dtype, width in itertools.product(DTYPES, (5, 64, 77, 2048, 2051, 33001)):
+    x = torch.randn(3, width, device="cuda").to(dtype)
+    for options in itertools.product(("int8", "int4"), (16, 2**20), (False,), (False, True)):
+        dsops.dequantize(dsops.quantize(x, *options))
+    for group in (16, 2**20):
+        dsops.dequantize(dsops.swiglu_quantize(x, x, "fp8", group))
+        dsops.add_rms_norm_quantize(x, x, x[0], 1e-6, "int8", group)
+    parameters = [x.clone(), x[0, 1:]]
+    for p in parameters:
+        p.grad = torch.ones_like(p)
+    dsops.optim.AdamW(parameters, amsgrad=True).step()
+""",
+    "models": """
 for width in (77, 2080):
     for label, check in models.checks(width, torch.bfloat16, "cuda"):
-        # initcheck does not see cuBLAS write its results, which Hopper does with bulk copies.
-        if sys.argv[1] != "initcheck" or not re.search("linear_cross|many rows", label):
+        print(label, width, flush=True)
+        # These use cuBLAS, and initcheck does not see the bulk copies that write its results.
+        if not (sys.argv[1] == "initcheck" and label.startswith("linear")):
             check()
-torch.cuda.synchronize()
-print("ran all cases")
-"""
+    weight = torch.randn(200, width, device="cuda").bfloat16()
+    for format, rows in itertools.product(("int4", "int8", "fp8"), (1, 3) + (20, 70) * (width > 77)):
+        print(format, rows, width, flush=True)
+        dsops.linear(weight[:rows], dsops.quantize(weight, format)).double()
+""",
+}
+END = 'torch.cuda.synchronize(); print("ran all cases")'
 
 
+@pytest.mark.parametrize("kind", CASES)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
-def test_no_finding(tool):
+def test_no_finding(tool, kind):
     assert shutil.which("compute-sanitizer"), "put the CUDA toolkit's compute-sanitizer on PATH"
     # initcheck has to see torch's kernels write the inputs.
     only_ours = [] if tool == "initcheck" else ["--kernel-name", "kns=dsops"]
@@ -55,11 +75,11 @@ def test_no_finding(tool):
     # Without the cache each tensor is an allocation of its own, so one byte too far is seen.
     env = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(
-        [*command, sys.executable, "-c", SMALL_CASES, tool],
+        [*command, sys.executable, "-c", START + CASES[kind] + END, tool],
         env=env,
         capture_output=True,
         text=True,
         check=False,
     )
-    assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[:1000]
     assert "ran all cases" in result.stdout

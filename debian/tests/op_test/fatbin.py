@@ -12,6 +12,7 @@ from __future__ import annotations
 import importlib
 import os
 import struct
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -29,6 +30,7 @@ _KINDS = {1: "compute", 2: "sm"}  # PTX and machine code. No GPU runs the others
 _SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
 _ZLIB, _LZ4, _ZSTD, _SCRAMBLED = 1 << 12, 1 << 13, 1 << 15, 1 << 16
 MAX_IMAGE = 2**30  # bytes of one target's code
+_READING = threading.Lock()  # threads share a file, and Windows has no pread
 
 
 class Entry(NamedTuple):
@@ -50,6 +52,9 @@ def read(file: BinaryIO, layout: struct.Struct, at: int) -> tuple[Any, ...]:
 def sections(file: BinaryIO) -> Iterator[tuple[bytes, tuple[int, int]]]:
     """Each section's name, with where it starts and ends."""
     magic, table, stride, count, names_index = read(file, _ELF, 0)
+    if magic.startswith(b"MZ"):  # only a recipe for Windows carries this reader
+        yield from importlib.import_module(".pe", __package__).sections(file)
+        return
     if magic != b"\x7fELF\x02\x01":
         raise ValueError("not a 64-bit little-endian ELF file")
     names = read(file, _SECTION, table + names_index * stride)[1]
@@ -90,7 +95,9 @@ def content(file: BinaryIO, entry: Entry) -> bytes | None:
     """The cubin or PTX, or None if nothing here can unpack it."""
     if entry.flags & (_ZLIB | _SCRAMBLED) or entry.unpacked_size > MAX_IMAGE:
         return None
-    data, size = os.pread(file.fileno(), entry.size, entry.start), entry.unpacked_size
+    with _READING:
+        file.seek(entry.start)
+        data, size = file.read(entry.size), entry.unpacked_size
     try:
         if entry.flags & _LZ4:
             data = importlib.import_module("lz4.block").decompress(data, size)

@@ -84,7 +84,7 @@ def has_code(unit: Unit) -> bool:
 
 
 def read(path: Path) -> list[Unit]:
-    """Of an ELF file. Raises ValueError if it is damaged."""
+    """Of an ELF or PE file. Raises ValueError if it is damaged."""
     with path.open("rb") as file:
         sections = list(fatbin.sections(file))
         whole, parts = (
