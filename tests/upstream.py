@@ -2,7 +2,7 @@
 
     tests/environments/enter newest python tests/upstream.py [NAME...]
 
-The sources come from the package index. It takes about an hour on two cores, and 25 GB.
+The sources come from the package index. It takes about two hours on two cores, and 25 GB.
 """
 
 import json
@@ -36,10 +36,8 @@ def archs_in(folder):
     return " ".join(sorted(set(re.findall(r"\.(sm_\w+)\.cubin", "".join(listed)))))
 
 
-def build(folder, source, arch, edits=()):
+def build(folder, source, arch):
     recipe_gen("init", source, "-o", folder)
-    for old, new in edits:
-        edit(folder / "recipe-gen.toml", old, new)
     render(folder, "--cuda", "12.9", "--arch", arch, "--format", "v1")
     start = os.times()
     command = ["rattler-build", "build", "-r", "recipe", "-m", "conda_build_config.yaml"]
@@ -50,12 +48,11 @@ def build(folder, source, arch, edits=()):
     run_in("tools", "cph", "extract", package, "--dest", folder / "files")
     found = archs_in(folder / "files")
     assert found == " ".join(f"sm_{a.replace('.', '')}" for a in arch.split(";")), found
-    loaded = re.search(r"(\d+ of \d+) modules are sound", log)[1]
-    return [len(edits), spent, loaded, found]
+    return [0, spent, re.search(r"(\d+ of \d+) modules are sound", log)[1], found]
 
 
 def provide(folder, conda_name, pypi_name):
-    """Puts a pure wheel into the local channel, for mirrors that have only part of conda-forge."""
+    """Puts a pure wheel into `build`'s channel, for mirrors that have only part of conda-forge."""
     run("unearth", "-d", folder, pypi_name)
     (wheel,) = folder.glob("*.whl")
     recipe = {
@@ -65,23 +62,27 @@ def provide(folder, conda_name, pypi_name):
     }
     (folder / "wheel.yaml").write_text(json.dumps(recipe))
     run_in("tools", "rattler-build", "build", "-r", "wheel.yaml", "-c", "conda-forge", cwd=folder)
+    (folder / "dist/conda").mkdir(parents=True)
+    (folder / "output/noarch").rename(folder / "dist/conda/noarch")
 
 
 def build_deepspeed(folder, source):
+    """With the edits that docs/deepspeed.md gives."""
     provide(folder, "hjson-py", "hjson")
-    ops = ("QUANTIZER", "TRANSFORMER_INFERENCE", "FUSED_ADAM")
-    row = build(
-        folder, source, "7.5;9.0", [(f"# DS_BUILD_{op} =", f"DS_BUILD_{op} =") for op in ops]
-    )
-    (module,) = folder.glob("files/**/transformer_inference_op*.so")
-    names = run_in("cuda-torch", "python", "-c", LOAD, module, env=CUDA).stdout.split()
-    bf16 = [name for name in names if name.endswith("_bf16")]
-    assert len(bf16) >= 18, bf16
-    return [*row, f"{len(bf16)} bf16 inference functions"]
+    recipe_gen("init", source, "-o", folder)
+    fp6 = 'name = "deepspeed.inference.v2.kernelsinference_core_ops"'
+    edits = {
+        "# DS_BUILD_OPS =": "DS_BUILD_OPS =",
+        "host = [": 'host = ["libaio", "libgomp", "cutlass", "py-cpuinfo", ',
+        fp6: f'{fp6}\ndispatched = ["QUANT_GEMM_Kernel"]',
+    }
+    for old, new in edits.items():
+        edit(folder / "recipe-gen.toml", old, new)
+    return [len(edits), *in_one_command(folder, folder, "12.9")[1:]]
 
 
-def in_one_command(folder, source):
-    start, flags = os.times(), ("--cuda", "13.0", "--arch", "9.0", "--format", "v1", "-o", folder)
+def in_one_command(folder, source, cuda="13.0"):
+    start, flags = os.times(), ("--cuda", cuda, "--arch", "9.0", "--format", "v1", "-o", folder)
     said = run_in("tools", "python", "-m", "recipe_gen", "build", source, *flags, cwd=folder).stdout
     spent, (package,) = since(start), folder.glob("dist/conda/linux-64/*.conda")
     run_in("tools", "cph", "extract", package, "--dest", folder / "files")

@@ -88,6 +88,9 @@ def _build(form: str, plan: Plan, recipe: Path, channel: Path, log: Path) -> lis
         scratch = Path(name)
         (scratch / conda.LOCAL_PINNING).write_text(pinning.text(plan), encoding="utf-8")
         words = builders.command(form, plan, recipe.resolve(), scratch, is_cross)
+        if any(channel.glob("*/*.conda")) or any(channel.glob("*/*.tar.bz2")):
+            _index(channel)
+            words += ["-c", channel.resolve().as_uri()]  # last, so only for what conda-forge lacks
         untested = ", with no tests" if is_cross else ""
         _say(f"Building for {platform} with {words[0]}{untested}. The log is {log}.")
         if builders.run(words, scratch, builders.environment(plan), record):

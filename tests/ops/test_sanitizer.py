@@ -56,7 +56,8 @@ for width in (77, 2080):
         if not (sys.argv[1] == "initcheck" and label.startswith("linear")):
             check()
     weight = torch.randn(200, width, device="cuda").bfloat16()
-    for format, rows in itertools.product(("int4", "int8", "fp8"), (1, 3) + (20, 70) * (width > 77)):
+    counts = (1, 3, 20, 70) if width > 77 else (1, 3)
+    for format, rows in itertools.product(("int4", "int8", "fp8"), counts):
         print(format, rows, width, flush=True)
         dsops.linear(weight[:rows], dsops.quantize(weight, format)).double()
 """,

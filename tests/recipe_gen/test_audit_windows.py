@@ -149,7 +149,7 @@ def test_real_wheels_against_cuobjdump(tmp_path):
             if not listed:
                 continue
             symbols = wine(cuobjdump, "-symbols", windows.on_z(path), check=False).stdout
-            kernels = set(re.findall(r"STO_ENTRY\s+(\S+)", symbols))
+            kernels = set(re.findall(r"ENTRY\s+(\S+)", symbols))
             images = (i for unit in binary.fatbins for t, i in unit.images.items() if t[:2] == "sm")
             assert set().union(*(image.kernels for image in images)) == kernels, binary.name
             compared.update(files=1, images=len(listed), kernels=len(kernels))

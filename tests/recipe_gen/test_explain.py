@@ -168,6 +168,22 @@ wrong-host-target
 no-windows-sdk
     a.h(1): fatal error C1083: Cannot open include file: 'corecrt.h': No such file or directory
     LINK : fatal error LNK1104: cannot open file 'kernel32.lib'
+msvc-dialect
+    a.cpp(3): error C2146: syntax error: missing ')' before identifier 'and'
+    a.cpp(3): error C2065: 'not': undeclared identifier
+    a.h(20): fatal error C1189: #error:  MSVC/cl.exe with traditional preprocessor is used.
+msvc-encoding
+    a.h(458): error C2338: static_assert failed: 'Unicode support requires compiling with /utf-8'
+msvc-bigobj
+    a.cpp : fatal error C1128: number of sections exceeded object file format limit
+msvc-openmp
+    a.cpp(3): error C7660: 'simd': requires '-openmp:experimental' command line option(s)
+min-max-macros
+    a.cpp(3): error C2589: '(': illegal token on right side of '::'
+unix-library
+    LINK : fatal error LNK1181: cannot open input file 'aio.lib'
+file-in-use
+    LINK : fatal error LNK1104: cannot open file 'C:/a/_C.cp312-win_amd64.pyd'
 no-host-compiler
     RuntimeError: Failed to find C compiler. Please specify via CC environment variable.
     CalledProcessError: Command '['which', 'c++']' returned non-zero exit status 1.

@@ -173,6 +173,9 @@ def toolkit(tmp_path_factory):
     programs = windows.unpacked("nvidia-cuda-nvcc==13.0.88", folder) / "nvidia/cu13/bin"
     msvc = folder / "VC/Tools/MSVC/14.44.35207/bin/HostX64/x64"
     msvc.mkdir(parents=True)
+    (folder / "VC/Auxiliary/Build").mkdir(parents=True)
+    for name in ("vcvarsall.bat", "vcvars64.bat"):  # by which nvcc knows Visual Studio
+        (folder / "VC/Auxiliary/Build" / name).write_text("@echo off\n")
     answers = r"__NV_X86_64__\n__NV_CPLUSPLUS 199711\n__NV_MSC_VER 1944\n__NV_MSVC_LANG 201402"
     (folder / "cl.c").write_text(f'#include <stdio.h>\nint main(void) {{ puts("{answers}"); }}')
     windows.mingw(folder / "cl.c", "-o", msvc / "cl.exe")
