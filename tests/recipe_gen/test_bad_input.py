@@ -44,7 +44,7 @@ def refused(cli, project):
         ("--arch=", "the arch list is empty"),
         ("--torch 0.4", "torch 0.4 is not a known release"),
         ("--python 3.1", "Python 3.1 is not supported"),
-        ("--platform win-64", "'win-64' is not a known platform"),
+        ("--platform win-32", "'win-32' is not a known platform"),
     ],
 )
 def test_flags(refused, project, flags, message):

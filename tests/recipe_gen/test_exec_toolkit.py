@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from recipe_gen.carried.op_test.fatbin import fatbins
-from support import TINY, recipe_gen, run
+from support import ROOT, TINY, recipe_gen, run
 
 KERNEL = TINY / "kernel.cu"
 ASKS_THE_RUNTIME = """
@@ -116,3 +116,24 @@ def test_a_program_that_asks_for_the_gpu_is_answered_during_the_build_only(
     (tmp_path / file).write_text(text)
     assert "GPU 8.6" in forced("sh", "-c", f"{build} && ./a.out", arch="8.0 8.6")
     assert run(tmp_path / "a.out", env={"CUDA_VISIBLE_DEVICES": ""}, check=False).returncode == 1
+
+
+@pytest.mark.parametrize(("folder", "major"), [("cu13", 13), ("curand", 13), ("curand", 12)])
+def test_nvidias_wheels_lend_what_the_toolkit_lacks(forced, tmp_path, folder, major):
+    site = tmp_path / "site"
+    wheel = site / "nvidia" / folder
+    for made in (wheel / "include", wheel / "lib", site / f"nvidia_curand_cu{major}-1.dist-info"):
+        made.mkdir(parents=True)
+    (wheel / "include/curand.h").write_text('extern "C" int curandGetVersion(int*);\n')
+    (wheel / "include/vector_types.h").write_text("#error the toolkit's own comes first\n")
+    (tmp_path / "r.c").write_text("int curandGetVersion(int* v) { return 0; }")
+    soname = "libcurand.so.10"
+    library = ("-shared", f"-Wl,-soname,{soname}", "-o", wheel / "lib" / soname)
+    run(os.environ["CC"], tmp_path / "r.c", *library)
+    (tmp_path / "k.cu").write_text("#include <curand.h>\nint main() { curandGetVersion(0); }\n")
+    said = forced(
+        "nvcc", "k.cu", "-lcurand", arch="8.0", env={"PYTHONPATH": f"{ROOT}:{site}"}, check=False
+    )
+    assert ("From NVIDIA's wheels: libcurand\n" in said) == (major == 13), said
+    assert (tmp_path / "a.out").exists() == (major == 13), said
+    assert major == 12 or b"links-" not in (tmp_path / "a.out").read_bytes()

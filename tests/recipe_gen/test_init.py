@@ -1,7 +1,9 @@
 """`init`, on tiny projects that each have a habit of real ones."""
 
 import io
+import re
 import shutil
+import sys
 import tarfile
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from drafts import todos
 from recipe_gen import limits
 from recipe_gen.commands.init import trials
-from support import snapshot
+from support import run, snapshot
 
 PROBING = """\
 modules = [CppExtension("my_ops._cpu", ["library.cpp"])]
@@ -95,6 +97,44 @@ setup(**about, ext_modules=[CUDAExtension(name, both) for name in names])
     expected = (tmp_path / "out/recipe/op_test/expected.json").read_text()
     assert '"name": "b"' in expected
     assert '"name": "a"' not in expected
+
+
+SKIPPING = """\
+def has_old_numba():
+    import numba
+    return numba.__version__.startswith("0.59")
+
+def can(check):
+    try:
+        return check()
+    except ImportError:
+        return False
+
+checks = {
+    "a": lambda: True,
+    "b": lambda: True,
+    "header": lambda: os.path.isfile(f"{CUDA_HOME}/include/cutlass/cutlass.h"),
+    "old": has_old_numba,
+    "absent": lambda: __import__("no_such_kernels"),
+}
+asked = [n for n in checks if int(os.getenv(f"BUILD_{n.upper()}", os.getenv("BUILD_ALL", 0)))]
+names = [name for name in checks if can(checks[name]) and name in asked]
+setup(**about, ext_modules=[CUDAExtension(name, both) for name in names])
+"""
+
+
+def test_an_extension_that_is_skipped_in_silence_is_tested_or_excused(source, init, cli, tmp_path):
+    found = init(source(SKIPPING), renders=False)
+    assert '# BUILD_HEADER = "1"  # add to host: cutlass\n' in found["text"]
+    assert '# BUILD_OLD = "1"  # add to host: numba 0.59.*\n' in found["text"]
+    assert {module["or-when"] for module in found["modules"]} == {"BUILD_ALL"}
+    text = found["text"].replace("# BUILD_ALL", "BUILD_ALL")
+    (tmp_path / "out/recipe-gen.toml").write_text(text.replace('# BUILD_B = "1"', 'BUILD_B = "0"'))
+    assert cli("render", tmp_path / "out")[0] == 0
+    said = run(sys.executable, "-m", "op_test", "12.9", cwd=tmp_path / "out/recipe", check=False)
+    assert said.returncode == 1
+    assert re.findall(r"FAILED (\w+) is not installed", said.stdout) == ["a", "header", "old"]
+    assert "left out absent: conda-forge has no no-such-kernels\n" in said.stdout
 
 
 def test_setup_py_runs_no_program(source, init, tmp_path):
