@@ -52,8 +52,8 @@ for dtype, width in itertools.product(DTYPES, (5, 64, 77, 2048, 2051, 33001)):
 for width in (77, 2080):
     for label, check in models.checks(width, torch.bfloat16, "cuda"):
         print(label, width, flush=True)
-        # These use cuBLAS, and initcheck does not see the bulk copies that write its results.
-        if not (sys.argv[1] == "initcheck" and label.startswith("linear")):
+        # These use cuBLAS. On Hopper, racecheck crashes in it, and initcheck misses its writes.
+        if not (sys.argv[1] in ("racecheck", "initcheck") and label.startswith("linear")):
             check()
     weight = torch.randn(200, width, device="cuda").bfloat16()
     counts = (1, 3, 20, 70) if width > 77 else (1, 3)
