@@ -115,10 +115,13 @@ checks = {
     "b": lambda: True,
     "header": lambda: os.path.isfile(f"{CUDA_HOME}/include/cutlass/cutlass.h"),
     "old": has_old_numba,
+    "never": lambda: False,
     "absent": lambda: __import__("no_such_kernels"),
 }
 asked = [n for n in checks if int(os.getenv(f"BUILD_{n.upper()}", os.getenv("BUILD_ALL", 0)))]
 names = [name for name in checks if can(checks[name]) and name in asked]
+if can(lambda: __import__("other_vendor")):
+    names, both = asked, ["bind.cpp"]
 setup(**about, ext_modules=[CUDAExtension(name, both) for name in names])
 """
 
@@ -127,6 +130,7 @@ def test_an_extension_that_is_skipped_in_silence_is_tested_or_excused(source, in
     found = init(source(SKIPPING), renders=False)
     assert '# BUILD_HEADER = "1"  # add to host: cutlass\n' in found["text"]
     assert '# BUILD_OLD = "1"  # add to host: numba 0.59.*\n' in found["text"]
+    assert "no module of theirs: BUILD_NEVER\n" in found["text"]
     assert {module["or-when"] for module in found["modules"]} == {"BUILD_ALL"}
     text = found["text"].replace("# BUILD_ALL", "BUILD_ALL")
     (tmp_path / "out/recipe-gen.toml").write_text(text.replace('# BUILD_B = "1"', 'BUILD_B = "0"'))

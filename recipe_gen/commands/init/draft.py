@@ -179,6 +179,10 @@ def _opt_in_switches(found: Findings, channel: Channel, wanted: needs.Needs) -> 
     for name, added in sorted(found.optional.items()):
         if name != master:
             yield "# " + pair(name, "1", advice(added))
+    if idle := ", ".join(found.idle_switches):
+        yield comment(
+            f"Note: these built nothing here, so the tests know no module of theirs: {idle}"
+        )
 
 
 def _forcing(root: Path, found: Findings, kinds: set[str], scripts: list[str]) -> Iterator[str]:

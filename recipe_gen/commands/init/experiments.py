@@ -85,6 +85,7 @@ def _opt_in(stage: Stage, found: Findings) -> Example | None:
         pairs.append((env, outcome))
         if default.calls and _has_kernels(outcome.extensions):
             break  # each of these is a configure
+    refused = [env for env, outcome in pairs if outcome.error]
     failed = [p for p in pairs if p[1].error and _THE_SWITCH.fullmatch(min(p[0]))]
     pairs = sorted((p for p in pairs if not p[1].error), key=lambda pair: len(pair[1].extensions))
     with_kernels = [pair for pair in pairs if _has_kernels(pair[1].extensions)]
@@ -107,7 +108,9 @@ def _opt_in(stage: Stage, found: Findings) -> Example | None:
     if len(found.optional) > 1:
         found.master_switch = _master(pairs[-1], claimed, found)
     if found.optional and not default.calls:
-        skipped.find(stage, found, [env for env, own in pairs if _shape(own) == _shape(default)])
+        idle = [env for env, own in pairs if _shape(own) == _shape(default)]
+        skipped.find(stage, found, idle, setting)
+        found.idle_switches = skipped.unexplained(found, [*idle, *refused])
     return setting, example
 
 

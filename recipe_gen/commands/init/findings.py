@@ -86,7 +86,7 @@ class Outcome:
     programs: list[str] = field(default_factory=list)  # that it ran, and that have no stand-in
     downloads: list[str] = field(default_factory=list)
     questions: list[str] = field(default_factory=list)  # that no stand-in could answer
-    wishes: dict[str, str] = field(default_factory=dict)  # "KIND NAME", and the file that asked
+    wishes: dict[str, list[str]] = field(default_factory=dict)  # by "KIND NAME", who asked
     calls: list[Call] = field(default_factory=list)
     configured: list[Configured] = field(default_factory=list)
     is_waiting: bool = False  # it stopped at its last call
@@ -106,6 +106,7 @@ class Findings:
     optional: dict[str, list[Extension]] = field(default_factory=dict)  # by the switch for them
     master_switch: str | None = None  # turns on each of those whose own is not set
     wishes: dict[str, Wish] = field(default_factory=dict)  # without which one of those is skipped
+    idle_switches: list[str] = field(default_factory=list)  # for others, which stayed unbuilt
     cpu_only: list[Extension] = field(default_factory=list)  # what is built with no CUDA at all
     switches: Settings = field(default_factory=dict)  # for the CUDA variants
     shared: Settings = field(default_factory=dict)  # for every variant

@@ -19,7 +19,8 @@ def granted(kind: str) -> dict[str, str]:
 
 def _wish(kind: str, name: str, file: str) -> None:
     if is_own(file):
-        seen.setdefault("wishes", {}).setdefault(f"{kind} {name}", os.path.abspath(file))
+        files = seen.setdefault("wishes", {}).setdefault(f"{kind} {name}", [])
+        files += {os.path.abspath(file)} - set(files)
 
 
 class _LastFinder:
