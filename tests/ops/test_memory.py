@@ -92,6 +92,29 @@ def test_each_argument_may_be_any_view(change, dtype, device):
             check_fused(f"{name}_quantize", *changed, "int8", 16)
 
 
+def as_if_mapped(t):
+    """At an odd address, as a file whose header has an odd length gives it."""
+    memory = bytearray(t.numel() * t.element_size() + 1)
+    return torch.frombuffer(memory, dtype=t.dtype, offset=1).view(t.shape).copy_(t)
+
+
+def test_each_argument_may_start_within_an_element(dtype):
+    for name, args in cases((2, 2, 3, 64), dtype, "cpu").values():
+        expected = getattr(dsops, name)(*args)  # which leaves a plan
+        for changed in (
+            with_each_tensor_changed(args, as_if_mapped) if "dropout" not in name else ()
+        ):
+            torch.testing.assert_close(getattr(dsops, name)(*changed), expected, rtol=0, atol=0)
+    x, target = torch.randn(8, 64).to(dtype), torch.arange(8)
+    for changed in with_each_tensor_changed((x, x.flip(0) / 8, target), as_if_mapped):
+        models.check_linear_cross_entropy(*changed)
+    parameters = [torch.nn.Parameter(t) for t in (x.clone(), as_if_mapped(x))]
+    for p in parameters:
+        p.grad = as_if_mapped(x)
+    dsops.optim.AdamW(parameters, lr=0.1).step()
+    assert torch.equal(*parameters) and not torch.equal(parameters[0], x)
+
+
 @st.composite
 def views(draw, most_dims):
     """Makes a slice of every dimension of a larger tensor, with the leading ones in any order."""

@@ -68,13 +68,18 @@ def refuse_freed(tensor: Tensor) -> None:
         raise ValueError("dsops was given a tensor whose storage has been freed")
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """A tensor that is mapped from a file, as safetensors does, may start within an element."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
 def address(tensor: Tensor, held: list[Tensor]) -> int:
     """Where a tensor's elements lie in order. If that takes a copy, `held` keeps it alive."""
     if (at := tensor.data_ptr()) < LOW_ADDRESS:
         refuse_freed(tensor)
-    if tensor.is_contiguous() and not tensor.is_neg():
+    if tensor.is_contiguous() and not tensor.is_neg() and not at % tensor.element_size():
         return at
-    held.append(tensor.contiguous().resolve_neg())
+    held.append(aligned(tensor.contiguous().resolve_neg()))
     return held[-1].data_ptr()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsops import _launch
 from dsops._declare import Args, Input, Op, Option, checked, own_dtype
-from dsops._launch import LOW_ADDRESS, invoke, is_freed
+from dsops._launch import LOW_ADDRESS, aligned, invoke, is_freed
 from dsops._watchers import PLAIN
 
 _CONSTANTS = frozenset((type(None), bool, int, float, str, torch.Size, torch.dtype))
@@ -44,6 +44,8 @@ def scan(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[int], bool] | None:
             if kind not in PLAIN or arg.is_neg():
                 return None
             if (at := arg.data_ptr()) < LOW_ADDRESS and (not at or is_freed(arg)):
+                return None
+            if at & 7 and at % arg.element_size():
                 return None
             key += (arg.shape, arg.stride(), arg.dtype, arg.device)
             addresses.append(at)
@@ -96,6 +98,7 @@ def _plan(op: Op, args: Sequence[Any]) -> Plan:
 
 def _readable(tensor: Tensor, declared: Input, first: Tensor) -> Tensor:
     """The tensor, or a copy if the kernel cannot read it in place."""
+    tensor = aligned(tensor)
     is_deep = max(first.dim(), tensor.dim()) > _MOST_STRIDED_DIMS
     if declared.layout == "broadcast":
         tensor = tensor.expand(first.shape if is_deep else (*tensor.shape[:-1], first.shape[-1]))
@@ -118,7 +121,7 @@ def shapes_only(op: Op, args: Sequence[Any]) -> Any:
 
 def run_into(op: Op, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     """For `in_torch`: runs a kernel on dense arguments that are known to be right."""
-    plan, inputs = _plan(op, args), [args[index] for index, _ in op.inputs(args)]
+    plan, inputs = _plan(op, args), [aligned(args[index]) for index, _ in op.inputs(args)]
     invoke(plan.kernel, plan.gpu, [tensor.data_ptr() for tensor in (*inputs, *outputs)])
 
 

@@ -67,10 +67,8 @@ def wrong_platform(package: Package, promises: Promises) -> Iterator[Finding]:
         machine = binary.linking.machine
         # A package may carry files for other processors beside its own, in folders named for them.
         is_extra = some_fit and _MACHINE_IN_PATH.search(binary.name.rpartition("/")[0])
-        is_extra = is_extra or (
-            binary.linking.is_windows and binary.linking.is_program
-        )  # launchers
-        if promised and machine not in promised and not is_extra:
+        is_launcher = binary.linking.is_windows and binary.linking.is_program
+        if promised and machine not in promised and not (is_extra or is_launcher):
             yield Finding(
                 binary.name,
                 f"It is built for {machine}, in a package for {some(sorted(promised))}.",

@@ -67,7 +67,7 @@ def lent(
     places = [*map(Path, filter(None, (*given, *_SYSTEM_FOLDERS))), home / "include"]
     found = set().union(*map(_libraries_in, [*places, *home.glob("targets/*/include")]))
     names: list[str] = []
-    folders = []
+    folders: list[Path] = []
     for folder in _folders(path, cuda.partition(".")[0]):
         if new := sorted(_libraries_in(folder / "include") - found):
             names, folders, found = names + new, [*folders, folder], found.union(new)

@@ -42,7 +42,7 @@ def find(stage: Stage, found: Findings, idle: Sequence[Settings], working: Setti
         is_as_before = all(sources.get(e.name) == e.sources for e in plain.extensions)
         return [e for e in outcome.extensions if e.name not in known and is_as_before]
 
-    needs = []
+    needs: list[Wish] = []
     for wish, files in list(plain.wishes.items())[:_MAX_WISHES]:
         helpful = (form for form in _forms(wish, files) if new(run(every_switch, form)))
         needs += itertools.islice(helpful, 1)
