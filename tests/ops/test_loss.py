@@ -140,7 +140,7 @@ def test_autocast_gives_fp32_gradients(device):
     target = targets((300,), 30, device)
     with torch.autocast(device, torch.bfloat16):
         ours = dsops.linear_cross_entropy(x, weight, target)
-        theirs = functional.cross_entropy(functional.linear(x, weight).float(), target)
+    theirs = functional.cross_entropy(x.bfloat16().float() @ weight.bfloat16().float().T, target)
     found = [(loss, *torch.autograd.grad(loss, (x, weight))) for loss in (ours, theirs)]
     torch.testing.assert_close(*found, rtol=0.02, atol=3e-4)
 

@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 _HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads()
+# Few CPUs multiply fp16. Old torch does not try, and on many CPUs it adds bf16 products in bf16.
+_WIDENED_ON_CPU = (
+    (torch.float16,) if torch.__version__ >= "2.8" else (torch.float16, torch.bfloat16)
+)
 
 
 def is_ampere_or_later(x: Tensor) -> bool:
@@ -12,8 +16,7 @@ def is_ampere_or_later(x: Tensor) -> bool:
 
 
 def dtype_for(x: Tensor) -> torch.dtype:
-    """Few CPUs multiply fp16, and older torch does not try."""
-    return torch.float32 if x.is_cpu and x.dtype == torch.float16 else x.dtype
+    return torch.float32 if x.is_cpu and x.dtype in _WIDENED_ON_CPU else x.dtype
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
