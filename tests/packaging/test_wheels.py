@@ -27,6 +27,7 @@ def test_the_sdist_builds_a_wheel(backend, tmp_path):
     assert SELFTEST_PASSED in run_on_debian(tmp_path / "venv/bin/dsops", "selftest").stdout
 
 
+@pytest.mark.slow
 def test_the_documented_dockerfile_builds_a_cuda_wheel_that_passes_its_audit(tmp_path):
     (text,) = re.findall(r"```dockerfile\n(.*?)```", (ROOT / "docs/wheels.md").read_text(), re.S)
     steps = re.findall(r"^RUN (.*)", text.partition("WORKDIR")[2].replace("\\\n", ""), re.M)
