@@ -71,7 +71,9 @@ def build_deepspeed(folder, source):
     provide(folder, "hjson-py", "hjson")
     recipe_gen("init", source, "-o", folder)
     fp6 = 'name = "deepspeed.inference.v2.kernelsinference_core_ops"'
+    users = (f'name = "deepspeed.ops.{op}_op"' for op in ("aio.async_io", "gds.gds"))
     edits = {
+        **{n: f'{n}\nloads-after = ["deepspeed.ops.pin_memory.pin_memory_op"]' for n in users},
         "# DS_BUILD_OPS =": "DS_BUILD_OPS =",
         "host = [": 'host = ["libaio", "libgomp", "cutlass", "py-cpuinfo", ',
         fp6: f'{fp6}\ndispatched = ["QUANT_GEMM_Kernel"]',

@@ -82,12 +82,19 @@ def _absent_libraries(path: Path, error: Exception) -> list[str]:
 
 
 def missing_functions(
-    path: Path, name: str | None, functions: list[str], links_torch: bool, excused: Sequence[str]
+    path: Path,
+    name: str | None,
+    functions: list[str],
+    links_torch: bool,
+    excused: Sequence[str],
+    first: Sequence[Path] = (),
 ) -> Iterator[str]:
     """Imports the file as `name`, or else opens it as a library. `excused` ones may be absent."""
     try:
         if links_torch or any("::" in function for function in functions):
             importlib.import_module("torch")
+        for other in first:
+            ctypes.CDLL(str(other), ctypes.RTLD_GLOBAL)
         loaded = _load(path, name)
     except (ImportError, OSError) as error:
         absent, patterns = _absent_libraries(path, error), [Path(e).name for e in excused]

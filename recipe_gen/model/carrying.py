@@ -37,6 +37,7 @@ def _row(module: Module) -> dict[str, Any]:
     keys = {"name", "variants", "device_code", "mixed_archs", "load", "file", "output", "archs"}
     row = {key: value for key, value in vars(module).items() if key in keys and value is not None}
     row |= {"dispatched": module.dispatched} if module.dispatched else {}
+    row |= {"loads_after": module.loads_after} if module.loads_after else {}
     row |= {"uses_cuda": True} if module.uses_cuda else {}
     return {**row, "functions": module.function_names()}
 

@@ -208,6 +208,7 @@ class Module(Table):
     mixed_archs: bool = False
     dispatched: list[Line] = []
     load: Literal["import", "load_library"] = "import"
+    loads_after: list[Line] = []
     functions: list[Line] = []
     dtypes: list[Line] = []
 

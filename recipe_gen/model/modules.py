@@ -62,6 +62,13 @@ def of(manifest: Manifest, variant: Variant) -> tuple[Module, ...]:
     owner = {"output": manifest.package.name} if manifest.outputs else {}
     owned = (module if module.output else module.model_copy(update=owner) for module in built)
     found = tuple(form for module in owned for form in _forms(module, variant))
+    names = {module.name for module in found}
+    for module in found:
+        if unknown := set(module.loads_after) - names:
+            raise InputError(
+                f"`loads-after` of the module {module.name} names {min(unknown)}, which is not "
+                f"among the [[modules]] of {variant.name}. Declare it, or turn on its switch."
+            )
     is_proven = any(m.device_code or (m.uses_cuda and variant.toolkit) for m in found)
     if variant.backend != "cpu" and not is_proven:
         raise InputError(

@@ -350,6 +350,25 @@ def test_cython_with_kernels_from_its_own_nvcc_call(source, init):
     assert needs["cuda-libraries"] == ["cuda-cudart", "libcufft", "libcurand"]
 
 
+@pytest.mark.parametrize(
+    ("code", "has_kernels"),
+    [
+        ("void* pin(void* p) { cudaHostAlloc(&p, 1, 0); return p; }", False),
+        ('KERNEL fill(float* x) { *x = twice(*x); }\n#include "more.h"', True),
+        ("#ifdef X\n#include <loops.cuh>\n#endif\nauto f = [] __device__() {};", True),
+    ],
+)
+def test_a_headers_device_functions_are_no_kernels(source, init, code, has_kernels):
+    setup = 'setup(**about, ext_modules=[CUDAExtension("a", both), CUDAExtension("b", ["b.cu"])])'
+    header = "#include <cooperative_groups.h>\n__device__ float twice(float x) { return 2 * x; }"
+    files = {
+        "b.cu": f'#include "b.h"\n{code}',
+        "b.h": header,
+        "more.h": "#define KERNEL __global__",
+    }
+    assert init(source(setup, **files))["modules"][1].get("device-code", True) == has_kernels
+
+
 def test_a_project_that_only_links_cuda(source, init):
     setup = """\
 from setuptools import Extension, setup

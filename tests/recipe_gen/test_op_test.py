@@ -122,7 +122,7 @@ def test_nvccs_link_stub_is_neither_code_nor_a_fault(op_test, tmp_path):
     assert op_test()[0] == 0
 
 
-def test_a_package_cannot_mask_a_missing_library(op_test, project, tmp_path):
+def test_only_the_manifest_can_say_what_is_loaded_first(op_test, cli, project, tmp_path):
     package = tmp_path / "package"
     package.mkdir()
     (package / "needs.c").write_text("int helper(void); int use(void) { return helper(); }\n")
@@ -137,6 +137,13 @@ def test_a_package_cannot_mask_a_missing_library(op_test, project, tmp_path):
     code, out = op_test("None")
     assert code == 1
     assert "undefined symbol: helper" in out
+
+    edit(project, "functions =", 'loads-after = ["package.libhelper"]\nfunctions =')
+    code, _, error = cli("render", project)
+    assert (code, "names package.libhelper, which is not among" in error) == (2, True)
+    helper = '[[modules]]\nname = "package.libhelper"\nload = "load_library"\ndevice-code = false\n'
+    edit(project, "[[modules]]", helper + "[[modules]]")
+    assert "2 of 2 modules are sound" in op_test("None")[1]
 
 
 def test_a_library_that_registers_torch_ops(op_test, project, tmp_path):

@@ -28,6 +28,10 @@ def locate(module: dict[str, Any]) -> list[Path]:
 def check(module: dict[str, Any], targets: list[str], expected: dict[str, Any]) -> int:
     name, functions, paths = module["name"], module["functions"], locate(module)
     problems = [] if paths else ["is not installed as a native module"]
+    earlier = (
+        m for n in module.get("loads_after", ()) for m in expected["modules"] if m["name"] == n
+    )
+    first = [path for other in earlier for path in locate(other)]
     for path in paths:
         if targets and module.get("uses_cuda") and not USES_CUDA.search(path.read_bytes()):
             problems.append("names none of CUDA's libraries: it was built for the CPU only")
@@ -43,6 +47,7 @@ def check(module: dict[str, Any], targets: list[str], expected: dict[str, Any]) 
             functions,
             module.get("links_torch", expected["links_torch"]),
             excused,
+            first,
         )
     for problem in problems:
         print(f"FAILED {name} {problem}")

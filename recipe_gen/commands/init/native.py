@@ -15,10 +15,11 @@ _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)', re.MULTILINE)
 _CYTHON_INCLUDE = re.compile(r"""(?m)^\s*(?:cdef extern from|include) ["'](<?)([^>"']+)""")
 _OF_CUDA = re.compile(r"(ATen|c10)/cuda/.*|cuda\.h")
-_KERNEL = re.compile(r"__global__|__device__|<<<|\b(thrust|cub)::")
+_KERNEL = re.compile(r"__global__|<<<|\b(thrust|cub)::")
 # Headers that define no kernel, and launch none.
 _WITH_NO_KERNEL = re.compile(
     r"\w+|(std\w*|string|math|assert|time|unistd|inttypes|limits|float|memory|Python)\.h"
+    r"|cooperative_groups\.h"
     r"|(cuda|cublas|cufft|cusparse|cusolver|nvrtc)\w*\.h|(pybind11|nanobind|numpy|sys)/.*"
     r"|torch/(extension|script|torch|types)\.h"
 )
@@ -110,9 +111,12 @@ def has_kernels(root: Path, extension: Extension) -> bool:
         return False
     if not all((root / source).is_file() and (root / source).stat().st_size for source in sources):
         return True
-    files = reach(root, extension, sources=sources).files
-    if any(_KERNEL.search(_STRING_OR_COMMENT.sub("", read(file))) for file in files):
-        return True
+    own = {root / source for source in sources}
+    for file in reach(root, extension, sources=sources).files:
+        code = _STRING_OR_COMMENT.sub("", read(file))
+        # A header's device functions come to nothing until a kernel calls them.
+        if _KERNEL.search(code) or (file in own and "__device__" in code):
+            return True
     return not all(map(_WITH_NO_KERNEL.fullmatch, reach(root, extension, True, sources).outside))
 
 
