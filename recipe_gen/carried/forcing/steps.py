@@ -97,8 +97,10 @@ class Run:
             self.texts.append(self._preprocess(line, file, "host"))
 
     def _tool(self, words: list[str]) -> None:
-        name = os.path.basename(words[0])
-        words = [shutil.which(words[0], path=self.plan.env["PATH"]) or words[0], *words[1:]]
+        program = Path(shutil.which(words[0], path=self.plan.env["PATH"]) or words[0])
+        if ".." in program.parts:  # sccache-dist's workers lack the folders that it passes through
+            program = program.parent.resolve() / program.name
+        name, words = program.name, [str(program), *words[1:]]
         if name == "cicc" and any(text.lacks_bindings for text in self.texts):
             words.insert(1, "--diag_suppress=177,550")  # what only the bindings use seems unused
         reads_more = any("/" in w and os.path.exists(w.rpartition("=")[2]) for w in words[1:])
