@@ -70,7 +70,9 @@ def _with_guesses(root: Path, found: Findings, reason: str) -> None:
     found.extensions, found.cpu_only = guesses.extensions(root, found.extensions), []
 
 
-def draft_of(source: str, scratch: Path, folder: Path, subdirectory: str = ".") -> str:
+def draft_of(
+    source: str, scratch: Path, folder: Path, subdirectory: str = ".", *, no_sandbox: bool = False
+) -> str:
     """The text of a manifest that is to lie in `folder`."""
     with names.channel() as channel:
         fetched = fetch.fetch(source, scratch)
@@ -100,10 +102,10 @@ def draft_of(source: str, scratch: Path, folder: Path, subdirectory: str = ".") 
         return draft.text(project, channel, scripts, folder)
 
 
-def write(source: str, path: Path) -> list[str]:
+def write(source: str, path: Path, *, no_sandbox: bool = False) -> list[str]:
     """Gives the lines that are left to settle."""
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as scratch:
-        text = draft_of(source, Path(scratch).resolve(), path.parent)
+        text = draft_of(source, Path(scratch).resolve(), path.parent, no_sandbox=no_sandbox)
     output.replace({path: text.encode()})
     lines = enumerate(text.splitlines()[1:], 2)
     return [
