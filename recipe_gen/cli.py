@@ -8,10 +8,39 @@ import re
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from recipe_gen import __version__
 from recipe_gen.errors import InputError
+from recipe_gen.urls import hide_credentials
+
+
+class _OneValue(argparse.Action):
+    """Refuses a second value, where argparse would drop the first."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        if option_string and earlier is not self.default and earlier != values:
+            parser.error(
+                f"{option_string} takes one value, and was given {earlier} and {values}. "
+                "Run the command once for each."
+            )
+        setattr(namespace, self.dest, values)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _OneValue)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_credentials(message))
 
 
 def _lazy(module: str) -> Callable[[argparse.Namespace], int]:
@@ -49,11 +78,16 @@ def _render_flags(command: argparse.ArgumentParser, formats: str) -> None:
     add("--arch", dest="archs", action="append", metavar="LIST", help=_ARCH_HELP)
     add("--format", type=str.lower, metavar="F", help=f"{formats} (default: as last rendered)")
     add("-o", "--output", type=Path, metavar="DIR", help="default: the manifest's folder")
-    add("--force", action="store_true", help="overwrite files that recipe-gen did not generate")
+    add("--force", action="store_true", help="also overwrite files that were edited by hand")
+
+
+def _sandbox_flag(command: argparse.ArgumentParser) -> None:
+    meaning = "run the project's build scripts with no sandbox, with your files in their reach"
+    command.add_argument("--no-sandbox", action="store_true", help=meaning)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="recipe-gen",
         description="Conda recipes that build CUDA extensions correctly on machines with no GPU.",
     )
@@ -78,10 +112,13 @@ def _parser() -> argparse.ArgumentParser:
     sources = "a manifest, a folder, an sdist or NAME[==VERSION] (default: .)"
     command.add_argument("project", nargs="?", default=".", metavar="PROJECT", help=sources)
     _render_flags(command, "meta or v1")
+    _sandbox_flag(command)
 
-    add = new("update", "update.command", "move to a new upstream release").add_argument
+    command = new("update", "update.command", "move to a new upstream release")
+    add = command.add_argument
     add("project", **project)
     add("--to", metavar="VERSION", help="default: the newest stable release")
+    _sandbox_flag(command)
 
     add = new(
         "adopt", "adopt.command", "add the op test and forcing to a recipe of your own"
@@ -100,10 +137,11 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "source",
         metavar="SOURCE",
-        help="a folder, an sdist, a URL or NAME[==VERSION]; its build scripts are run",
+        help="a folder, an sdist, a URL or NAME[==VERSION]; its build scripts run in a sandbox",
     )
     add("-o", "--output", type=Path, default=Path(), metavar="DIR", help="default: .")
     add("--force", action="store_true", help="overwrite an existing manifest")
+    _sandbox_flag(command)
 
     command = new("exec", "exec.command", "run a build command under the forced toolchain")
     add = command.add_argument

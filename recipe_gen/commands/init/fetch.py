@@ -8,7 +8,7 @@ import urllib.parse
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -16,6 +16,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from recipe_gen import limits
 from recipe_gen.commands.init import git, index
 from recipe_gen.errors import InputError
+from recipe_gen.urls import hide_credentials
 
 _NOT_SOURCE = (".git", ".tox", ".venv", "__pycache__", "node_modules")
 _URL = re.compile(r"(?:[\w.-]+\s+@\s*)?((?:[a-zA-Z+]+://|git@)\S+)")
@@ -29,6 +30,7 @@ class Fetched:
     keys: dict[str, str] = field(default_factory=dict)  # the rest of the manifest's [source]
     version: str | None = None  # that its tag or its URL names
     notices: list[str] = field(default_factory=list)
+    label: str = ""  # what to call the source in messages: as it was given, less any credentials
 
 
 def _untar(tar: tarfile.TarFile, members: Iterable[tarfile.TarInfo], scratch: Path) -> None:
@@ -110,7 +112,7 @@ def _from_url(text: str, scratch: Path) -> Fetched:
     return fetched
 
 
-def fetch(source: str, scratch: Path) -> Fetched:
+def _fetch(source: str, scratch: Path) -> Fetched:
     path, copy = Path(source), scratch / "project"
     if url := _URL.fullmatch(source.strip()):
         return _from_url(url[1], scratch)
@@ -127,3 +129,7 @@ def fetch(source: str, scratch: Path) -> Fetched:
     archive, address, notices = index.release(requirement, scratch)
     keys = {"url": address, "sha256": index.sha256(archive)}
     return Fetched(_unpack(archive, copy), None, keys, notices=notices)
+
+
+def fetch(source: str, scratch: Path) -> Fetched:
+    return replace(_fetch(source, scratch), label=hide_credentials(source))
