@@ -6,6 +6,6 @@ from recipe_gen.urls import hide_credentials
 class InputError(Exception):
     """Says what was found, what was expected, and what to do."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: object) -> None:
         # What was found is the user's own text, which may be a URL where none was expected.
-        super().__init__(hide_credentials(message))
+        super().__init__(hide_credentials(str(message)))
