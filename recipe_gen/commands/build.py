@@ -126,16 +126,17 @@ def run(args: argparse.Namespace) -> int:
     form = args.format or render.present_format(folder) or builders.default_format()
     builders.require(form)
     if is_new:
-        todos = init.write(args.project, path)
+        todos = init.write(args.project, path, no_sandbox=args.no_sandbox)
         _say(f"Wrote {path}." + " To settle before you publish:" * bool(todos), *todos)
-    project, channel = render.open_project(path, folder, form), folder / "dist" / "conda"
+    project = render.open_project(path, folder, form, args.force)
+    channel = folder / "dist" / "conda"
     packages, log = [], channel / "build.log"
 
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as name:
         if render.is_feedstock(folder):  # whose recipe is for every variant, whatever is built here
             if (folder / "recipe").is_dir():
                 shutil.copytree(folder / "recipe", Path(name, "recipe"))
-            project = project._replace(folder=Path(name), text=loading.text_of(path))
+            project = project._replace(folder=Path(name), text=project.saved_text)
         plan = render.write(project, render.flags(args), args.force)
         platforms = _platforms(plan, args.platform)
         channel.mkdir(parents=True, exist_ok=True)

@@ -99,15 +99,18 @@ def _for_rattler_build(plan: Plan, read: Reader) -> dict[str, str]:
 
 _LAYOUT = Layout(
     top="recipe",
+    record="recipe/last-render.json",
+    backup="recipe-gen-backup",
     shared=(feedstock.FILE_NAME,),
     occasional=(
         *RECIPES.values(),
-        "recipe/build*.sh",
-        "recipe/b*.bat",
-        "recipe/op_test/*.*",
-        "recipe/forcing/*.*",
+        "recipe/build.sh",
+        "recipe/build.bat",
+        "recipe/bld.bat",
+        "recipe/forcing/settings.json",
         LOCAL_PINNING,
     ),
+    carried=("recipe/op_test", "recipe/forcing"),
 )
 # conda-forge has no ROCm torch to build a ROCm variant for.
 META = Format(_LAYOUT, matrix.cpu_and_cuda, _for_conda_build, _summary, RECIPES["meta"])

@@ -228,12 +228,10 @@ def _files(plan: Plan, read: Reader) -> dict[str, str]:
     if any(control.base(plan, variant) for variant in plan.variants.values()):
         overlay = resources.files(__package__).joinpath("debian_overlay.sh")
         found["debian/overlay"] = overlay.read_text("utf-8")
-    # These two are only a starting point: a packager who has their own keeps it.
+    # A changelog with entries of the packager's has nothing to compare with ours.
     changelog = read(_CHANGELOG)
     if changelog is not None and (not is_generated(changelog) or changelog.count("\n  * ") > 1):
         del found[_CHANGELOG]
-    if read(_SOURCE_FORMAT) is not None:
-        del found[_SOURCE_FORMAT]
     return found
 
 
@@ -249,8 +247,11 @@ def _summary(plan: Plan, folder: Path) -> Iterator[str]:
 
 _LAYOUT = Layout(
     top="debian",
-    shared=(),
-    occasional=("debian/overlay", "debian/tests/op_test/*.*", "debian/forcing/*.*"),
+    record="debian/last-render.json",
+    backup="debian/recipe-gen-backup",
+    starters=(_CHANGELOG, "debian/copyright", _SOURCE_FORMAT),
+    occasional=("debian/overlay", "debian/forcing/settings.json"),
+    carried=("debian/tests/op_test", "debian/forcing"),
 )
 FORMAT = Format(
     _LAYOUT,

@@ -202,9 +202,18 @@ def test_a_failed_write_changes_nothing(refused, project, monkeypatch):
     write_bytes = type(project).write_bytes
 
     def fill_the_disk(path, content):
+        if b"record_version" not in content:  # the last file
+            return write_bytes(path, content)
         write_bytes(path, content[:10])
-        if "conda_build_config" in path.name:  # the last one
-            raise OSError(28, "No space left on device", str(path))
+        raise OSError(28, "No space left on device", str(path))
 
     monkeypatch.setattr(type(project), "write_bytes", fill_the_disk)
     assert "No space left" in refused("render", project, "--cuda", "13.0")
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["render --torch 2.9 --torch 2.10", "render -o a -o b", "audit x --cuda 12.9 --cuda 13"],
+)
+def test_a_flag_that_takes_one_value_refuses_a_second(refused, words):
+    assert "takes one value, and was given" in refused(*words.split())

@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from pathlib import Path
 
-from recipe_gen import output
+from recipe_gen import output, ownership, transaction
 from recipe_gen.commands.adopt import document, faults, scripts, testing
 from recipe_gen.commands.adopt.document import File, Insertion, Recipe
 from recipe_gen.errors import InputError
@@ -13,7 +13,9 @@ from recipe_gen.model import carrying, environment, manifest, toolkits
 from recipe_gen.model.plan import Carried
 from recipe_gen.model.variant import Variant
 
-_LAYOUT = output.Layout(top=".", shared=(), occasional=("op_test/*.*", "forcing/*.*"))
+_LAYOUT = output.Layout(
+    top=".", record="last-adopt.json", backup="recipe-gen-backup", carried=("op_test", "forcing")
+)
 
 
 def _carried() -> dict[str, str]:
@@ -25,7 +27,8 @@ def _carried() -> dict[str, str]:
     forcing = carrying.forcing_folder(parts, {"any": settings}, has_rocm=False)
     forcing = forcing._replace(modules=[*forcing.modules, "activate.sh"])
     op_test = Carried("op_test", [*carrying.CHECKS, "declare", "installed"])
-    return {**carried.files(op_test, "."), **carried.files(forcing, ".")}
+    files = {**carried.files(op_test, "."), **carried.files(forcing, ".")}
+    return {name.removeprefix("./"): text for name, text in files.items()}
 
 
 def _edits(recipe: Recipe, found: list[list[scripts.Line]]) -> output.Changes:
@@ -67,12 +70,21 @@ def run(args: argparse.Namespace) -> int:
     folder = recipe.file.path.parent
     if "cuda" not in recipe.file.text:
         raise InputError(f"{recipe.file.path} says nothing of CUDA, so there is nothing to adopt.")
-    edits, ours = _edits(recipe, scripts.find(recipe)), output.changes(folder, _LAYOUT, _carried())
-    output.refuse_handwritten(folder, _LAYOUT, ours, cure="Move it.")
+    if not args.check:
+        transaction.tidy(folder)
+    edits = _edits(recipe, scripts.find(recipe))
+    record = ownership.read_record(folder / _LAYOUT.record)
+    ours = ownership.compare(folder, _LAYOUT, record, _carried())
+    ownership.refuse_to_lose_work(folder, ours, cure="delete the file")
     print(output.diff(folder, edits), end="")
     if not args.check:
-        output.replace(edits | ours)
-    is_done = not (args.check and (edits or ours))
+        copies = ownership.backups(folder, _LAYOUT, ours)
+        notes = list(ownership.notes(folder, ours, copies))
+        new_record = {folder / _LAYOUT.record: ownership.record_content(None, ours.hashes, {})}
+        transaction.commit(folder, {**copies, **edits, **ours.changes, **new_record})
+        for note in notes:
+            print(note)
+    is_done = not (args.check and (edits or ours.changes))
     state = "has" if is_done else "lacks"
     print(f"{recipe.file.path} {state} the current op test and forced toolchain.")
     _print_faults(args.feedstock)

@@ -4,18 +4,16 @@ A record of the last render tells who changed what since: the bot the recipe, or
 manifest. The bot's changes are written into the manifest.
 """
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from recipe_gen import ownership
 from recipe_gen.errors import InputError
 from recipe_gen.model import editing, matrix, sources, toolkits
 from recipe_gen.model.manifest import Manifest
-from recipe_gen.output import NOTICE
 
-RECORD = "recipe/last-render.json"
 _VERSION = re.compile(r"""^(?:\{% *set version *=| +version:) *["']?(\w[\w.+!]*)""", re.MULTILINE)
 _BUILD = re.compile(r"""^(?:\{% *set build *=| +build:) *["']?(\d+)""", re.MULTILINE)
 _SOURCES = re.compile(r"^source:.*?(?=^\w)", re.MULTILINE | re.DOTALL)
@@ -64,24 +62,41 @@ def _of_recipe(path: Path) -> Release:
     return Release(version[1], int(build[1]), archives)
 
 
-def record(release: Release, offered: Sequence[str]) -> str:
-    fields = {"notice": NOTICE, **release._asdict(), "platforms": list(offered)}
-    return json.dumps(fields, indent=2) + "\n"
+def without_release(text: str) -> str:
+    """A recipe's text, less what the bot may change: the values that `absorb` takes, and layout.
+
+    The bot writes the YAML anew, which folds long strings and undoes their \\x escapes.
+    """
+
+    def without_value(match: re.Match[str]) -> str:
+        return match[0].replace(match[1], "")
+
+    def without_archive(field: re.Match[str]) -> str:
+        if field[1] == "url" and "://" not in field[2]:  # a local path, which `absorb` ignores
+            return field[0]
+        return re.sub(rf"""["']?{re.escape(field[2])}["']?""", "", field[0])
+
+    text = text.replace("\r\n", "\n")
+    text = _VERSION.sub(without_value, text, count=1)
+    text = _BUILD.sub(without_value, text, count=1)
+    text = _SOURCES.sub(lambda section: _FIELD.sub(without_archive, section[0]), text, count=1)
+    text = re.sub(r"\\x([0-9a-f]{2})", lambda escape: chr(int(escape[1], 16)), text)
+    return re.sub(r"\\?\s", "", text)
 
 
-def _recorded(path: Path) -> tuple[Release, list[str]]:
+def record_fields(release: Release, offered: Sequence[str]) -> dict[str, Any]:
+    return {**release._asdict(), "platforms": list(offered)}
+
+
+def _recorded(fields: Mapping[str, Any], path: Path) -> tuple[Release, list[str]]:
     try:
-        fields = json.loads(path.read_bytes())
         archives = [(url and str(url), sha256.lower()) for url, sha256 in fields["archives"]]
         release = Release(
             str(fields["version"]), int(fields["build"]), archives, fields["revision"]
         )
         return release, list(fields["platforms"])
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
-        raise InputError(
-            f"{path} is damaged. Restore it, or else make the manifest and the recipe agree on the "
-            "version, build number and source, and delete it."
-        ) from None
+        raise ownership.damaged(path) from None
 
 
 def _is_newer(one: Release, other: Release) -> bool:
@@ -159,7 +174,7 @@ def absorb(
     """The manifest's text with the bot's changes, and the release that was last rendered."""
     ours, theirs = of_manifest(project), _of_recipe(recipe)
     if last.exists():
-        base, known = _recorded(last)
+        base, known = _recorded(ownership.read_record(last).fields, last)
     else:  # with no record, whichever is behind has not changed
         base = ours if _is_newer(theirs, ours) else theirs._replace(revision=ours.revision)
         known = list(offered)

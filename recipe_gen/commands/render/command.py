@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from recipe_gen import output
+from recipe_gen import output, ownership, transaction
 from recipe_gen.commands.render import bot
 from recipe_gen.errors import InputError
 from recipe_gen.formats import FORMATS, feedstock
@@ -15,6 +16,9 @@ from recipe_gen.model import loading, matrix, planning
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.plan import Plan
 
+# The package's name in a generated meta.yaml, recipe.yaml or debian/control.
+_PACKAGE_NAME = re.compile(r"""(?m)^(?:(?:package|recipe):\s+name|Source): *["']?([\w.-]+)""")
+
 
 class Project(NamedTuple):
     """A manifest and the folder that it is rendered in, with the bot's changes taken in."""
@@ -22,9 +26,16 @@ class Project(NamedTuple):
     path: Path
     folder: Path
     form: Format
+    saved_text: str  # the manifest as it is on disk
     text: str
     manifest: Manifest
     rendered: bot.Release | None  # the release that was last rendered there
+
+
+class Rendering(NamedTuple):
+    plan: Plan
+    comparison: ownership.Comparison
+    record: bytes
 
 
 def flags(args: argparse.Namespace) -> matrix.Flags:
@@ -50,33 +61,52 @@ def _offered(folder: Path) -> list[str]:
 
 def home_folder(given: Path, path: Path) -> Path:
     """Where a project is rendered unless -o says otherwise."""
-    around = path.resolve().parent.parent
-    if path.resolve().parent.name == "recipe" and (around / feedstock.FILE_NAME).is_file():
-        return Path(os.path.relpath(around))
+    parent = path.parent.resolve()
+    if parent.name == "recipe" and (parent.parent / feedstock.FILE_NAME).is_file():
+        return Path(os.path.relpath(parent.parent))
     return given if given.is_dir() else path.parent
 
 
-def open_project(path: Path, folder: Path, format_name: str | None) -> Project:
+def _other_package(folder: Path, layout: output.Layout, name: str) -> str | None:
+    """The package that this folder was rendered for, if it is not the named one."""
+    if recorded := ownership.read_record(folder / layout.record).package:
+        return None if recorded == name else recorded
+    for file in ("meta.yaml", "recipe.yaml", "control"):
+        text = output.read(folder / layout.top / file) or ""
+        if output.is_generated(text) and (match := _PACKAGE_NAME.search(text)):
+            spellings = (name, f"{name}-split", name.replace("_", "-").strip("-"))
+            return None if match[1] in spellings else match[1]
+    return None
+
+
+def open_project(path: Path, folder: Path, format_name: str | None, force: bool = False) -> Project:
     present = present_format(folder)
     if (form := FORMATS.get(name := format_name or present or "meta")) is None:
         raise InputError(f"{name[:40]!r} is not a format. Choose from {', '.join(FORMATS)}.")
     text = loading.text_of(path)
     manifest = loading.parse(text, path)
-    if not (present and form.recipe):
-        return Project(path, folder, form, text, manifest, None)
-    recipe, record = folder / str(FORMATS[present].recipe), folder / bot.RECORD
+    other = _other_package(folder, form.layout, manifest.package.name)
+    if other and not force:
+        raise InputError(
+            f"{folder / form.layout.top} was rendered for {other}, and {path} is for "
+            f"{manifest.package.name}. Choose another folder with -o. If the package was renamed, "
+            "run `recipe-gen render --force`, which takes nothing from the old recipe."
+        )
+    if other or not (present and form.recipe):
+        return Project(path, folder, form, text, text, manifest, None)
+    recipe, record = folder / str(FORMATS[present].recipe), folder / form.layout.record
     merged, rendered = bot.absorb(text, manifest, recipe, record, _offered(folder))
-    return Project(
-        path,
-        folder,
-        form,
-        merged,
-        manifest if merged == text else loading.parse(merged, path),
-        rendered,
-    )
+    if merged != text:
+        manifest = loading.parse(merged, path)
+    return Project(path, folder, form, text, merged, manifest, rendered)
 
 
-def prepare(project: Project, chosen: matrix.Flags, force: bool) -> tuple[Plan, output.Changes]:
+def _without_bots_part(name: str, text: str) -> str:
+    is_recipe = any(name == form.recipe for form in FORMATS.values())
+    return bot.without_release(text) if is_recipe else text
+
+
+def prepare(project: Project, chosen: matrix.Flags, force: bool) -> Rendering:
     folder, form = project.folder, project.form
     manifest = form.adapted(project.manifest)
     release = bot.of_manifest(manifest)
@@ -90,37 +120,55 @@ def prepare(project: Project, chosen: matrix.Flags, force: bool) -> tuple[Plan, 
         manifest.model_copy(update={"matrix": chosen.over(manifest.matrix)}), variants, place
     )
     files = form.files(plan, lambda name: output.read(folder / name))
+
+    last = ownership.read_record(folder / form.layout.record)
+    comparison = ownership.compare(folder, form.layout, last, files, _without_bots_part)
+    for_bot = {}
     if form.recipe:
-        files[bot.RECORD] = bot.record(release, feedstock.platforms(files[feedstock.FILE_NAME]))
-    return plan, output.changes(folder, form.layout, files)
+        for_bot = bot.record_fields(release, feedstock.platforms(files[feedstock.FILE_NAME]))
+    record = ownership.record_content(manifest.package.name, comparison.hashes, for_bot)
+    return Rendering(plan, comparison, record)
 
 
 def write(project: Project, chosen: matrix.Flags, force: bool) -> Plan:
-    plan, changes = prepare(project, chosen, force)
+    folder, layout = project.folder, project.form.layout
+    for home in (project.path.parent, folder):
+        transaction.tidy(home)
+    plan, comparison, record = prepare(project, chosen, force)
+    copies: output.Changes = {}
     if not force:
-        cure = "Move it, choose another folder with -o, or pass --force to overwrite it."
-        output.refuse_handwritten(project.folder, project.form.layout, changes, cure)
-    if project.text != loading.text_of(project.path):
+        cure = "run `recipe-gen render --force` to overwrite it"
+        ownership.refuse_to_lose_work(folder, comparison, cure)
+        copies = ownership.backups(folder, layout, comparison)
+    changes = {**copies, **comparison.changes}
+    if output.read(folder / layout.record) != record.decode():
+        changes[folder / layout.record] = record
+
+    home = folder
+    if project.text != project.saved_text:
+        if loading.text_of(project.path) != project.saved_text:
+            raise InputError(f"{project.path} was edited while recipe-gen ran. Run it again.")
         changes[project.path] = project.text.encode()
-    extended = [
-        path
-        for name in project.form.layout.shared
-        if (path := project.folder / name) in changes and path.exists()
-    ]
-    output.replace(changes)
-    for path in extended:
-        print(f"Added what the recipe needs to {path}.", file=sys.stderr)
+        home = project.path.parent  # since a folder named with -o may be thrown away
+
+    notes = list(ownership.notes(folder, comparison, copies))
+    for name in layout.shared:
+        if folder / name in changes and (folder / name).exists():
+            notes.append(f"Added what the recipe needs to {folder / name}.")
+    if changes:
+        transaction.commit(home, changes)
+    for note in notes:
+        print(note, file=sys.stderr)
     return plan
 
 
 def run(args: argparse.Namespace) -> int:
     path = loading.locate(args.project)
-    project = open_project(path, args.output or home_folder(args.project, path), args.format)
-    folder, package = project.folder, project.manifest.package
-    is_behind = project.text != loading.text_of(path)
+    folder = args.output or home_folder(args.project, path)
+    project = open_project(path, folder, args.format, args.force)
+    package, is_behind = project.manifest.package, project.text != project.saved_text
     if args.check:
-        _, changes = prepare(project, flags(args), args.force)
-        changes.pop(folder / bot.RECORD, None)  # nothing is built from it
+        changes = prepare(project, flags(args), args.force).comparison.changes
         print(output.diff(folder, changes) or f"{folder / project.form.layout.top} is up to date.")
         if is_behind:
             print(f"The next render will write the bot's changes into {path}.")
