@@ -10,7 +10,8 @@ import pytest
 
 from drafts import todos
 from recipe_gen import limits
-from recipe_gen.commands.init import trials
+from recipe_gen.commands.init import command
+from recipe_gen.commands.init.findings import Limits
 from support import run, snapshot
 
 PROBING = """\
@@ -28,7 +29,8 @@ def test_a_project_that_is_silently_cpu_only(source, init):
     found = init(folder)
     assert snapshot(folder) == before
     assert found["switches"] == {"cuda": {"WANT_GPU": "yes"}}
-    assert found["forcing"]["parts"] == ["fast"]
+    assert found["forcing"]["parts"] == []
+    assert "one-job" not in found["matrix"]
     assert "setup.py:7 asks about the GPU: torch.cuda.is_available" in found["text"]
     assert [found["package"][key] for key in ("name", "version", "license")] == [
         "my-ops",
@@ -48,7 +50,7 @@ def test_a_project_that_is_silently_cpu_only(source, init):
 
 def test_a_project_with_no_switch_gets_its_probes_answered(source, init):
     found = init(source(PROBING.replace(' or os.getenv("WANT_GPU", "no") == "yes"', "")))
-    assert (found["switches"]["cuda"], found["forcing"]["parts"]) == ({}, ["gpu-probes", "fast"])
+    assert (found["switches"]["cuda"], found["forcing"]["parts"]) == ({}, ["gpu-probes"])
 
 
 def test_a_project_that_downloads_and_has_archs_of_its_own(source, init):
@@ -67,7 +69,7 @@ setup(**about, ext_modules=[CUDAExtension("ops", both, extra_compile_args=flags)
         "arch-lists": {"MY_ARCHS": "80;90"},
     }
     assert found["floors"] == {"cuda": "11.6", "arch": "8.0"}
-    assert found["forcing"]["parts"] == ["compilers", "fast"]
+    assert found["forcing"]["parts"] == ["compilers"]
     assert "none" not in found["matrix"]["cuda"]
 
 
@@ -141,10 +143,13 @@ def test_an_extension_that_is_skipped_in_silence_is_tested_or_excused(source, in
     assert "left out absent: conda-forge has no no-such-kernels\n" in said.stdout
 
 
-def test_setup_py_runs_no_program(source, init, tmp_path):
-    mark = tmp_path / "ran"
-    init(source(f"subprocess.call(['touch', '{mark}']); os.system('touch {mark}')\n{PROBING}"))
-    assert not mark.exists()
+def test_setup_py_runs_no_program(source, init):
+    setup = """\
+subprocess.call(["touch", "ran"])
+os.system("touch ran")
+about["description"] = f"ran: {os.path.exists('ran')}"
+"""
+    assert init(source(setup + PROBING))["package"]["summary"] == "ran: False"
 
 
 def test_a_setup_py_that_fails_is_marked(source, init):
@@ -154,7 +159,7 @@ def test_a_setup_py_that_fails_is_marked(source, init):
 
 
 def test_a_setup_py_that_hangs_is_stopped(source, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(trials, "TIME_LIMIT", 1)
+    monkeypatch.setattr(command, "LIMITS", Limits(script_seconds=1))
     code, _, error = cli("init", source("while True: pass\n"), "-o", tmp_path / "out")
     assert (code, "did not finish" in error) == (2, True)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from recipe_gen.commands.init import cmake_reply, cmake_trace, scan
 from recipe_gen.commands.init.cmake_trace import Command
-from recipe_gen.commands.init.findings import Call, Configured, Settings
+from recipe_gen.commands.init.findings import SURROUNDINGS, Call, Configured, Settings
 from recipe_gen.commands.init.toolchain import Toolchain, Unavailable
 from recipe_gen.model import toolkits
 
@@ -91,6 +91,13 @@ class _Repairs:
             self.found.skipped.setdefault(place, error.message[:160])
         return bool(count)
 
+    def _may_be_supplied(self, source: Path) -> bool:
+        """Not a file of the repository around the project, whose absence has to be told."""
+        root, scratch = self.toolchain.root, self.toolchain.scratch
+        if source.is_relative_to(scratch / SURROUNDINGS):
+            return source.is_relative_to(root)
+        return source.is_relative_to(scratch)
+
     def _supply(self, error: _Error, commands: list[Command]) -> bool:
         """What is known to be lacking."""
         if re.search(r"links to:|link interface of target", error.message):
@@ -107,7 +114,7 @@ class _Repairs:
                 )
         elif error.file and (source := re.search(r"Cannot find source file: (\S+)", error.message)):
             path = Path(os.path.normpath(error.file.parent / source[1]))
-            if not path.is_relative_to(self.toolchain.scratch):
+            if not self._may_be_supplied(path):
                 return False
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
@@ -180,7 +187,7 @@ def _options(toolchain: Toolchain, env: Settings, has_cuda: bool) -> Settings:
 def configure(call: Call, toolchain: Toolchain, has_cuda: bool, more: Settings) -> Configured:
     toolchain.require("cmake")
     env = toolchain.environment(call.env | more, has_cuda)
-    version = re.findall(r"version (\d+)\.(\d+)", toolchain.run(["cmake", "--version"], env)[1])
+    version = re.findall(r"version (\d+)\.(\d+)", toolchain.versions["cmake"])
     if tuple(map(int, [*version, ()][0])) < _OLDEST:
         raise Unavailable("With CMake {}.{} or later, `init` would ask it.".format(*_OLDEST))
     source, trace = Path(call.source), toolchain.trace

@@ -39,7 +39,7 @@ def _absent_in(error: str, root: Path) -> set[str]:
     }
 
 
-def refuse_missing_files(root: Path, found: Findings, source: str) -> None:
+def refuse_missing_files(root: Path, found: Findings, label: str) -> None:
     wanted, extensions = found.wanted, found.extensions
     missing = {name for e in extensions if not e.file for name in native.missing_files(root, e)}
     missing |= {name for name in wanted.said("missing") if not name.startswith("..")}
@@ -51,7 +51,7 @@ def refuse_missing_files(root: Path, found: Findings, source: str) -> None:
         is_included = any(h.partition("/")[0].lower() == Path(path).name.lower() for h in headers)
         if is_included or any(name.startswith(path) for name in missing):
             raise InputError(
-                f"{source} lacks the submodule {path}, which its build needs.\n"
+                f"{label} lacks the submodule {path}, which its build needs.\n"
                 "Give its git URL, or run `git submodule update --init --recursive` in a checkout."
             )
     missing |= set() if wanted.calls else _absent_in(wanted.error or "", root)
@@ -60,12 +60,12 @@ def refuse_missing_files(root: Path, found: Findings, source: str) -> None:
         listed = "".join(f"\n  {name}" for name in names[:_SHOWN_FILES])
         more = "\n  ..." * bool(names[_SHOWN_FILES:])
         raise InputError(
-            f"{source} lacks files that its build needs:{listed}{more}\n"
+            f"{label} lacks files that its build needs:{listed}{more}\n"
             "Give its git URL, or a checkout with submodules."
         )
 
 
-def lack_of_cuda(root: Path, found: Findings, source: str) -> str | None:
+def lack_of_cuda(root: Path, found: Findings, label: str) -> str | None:
     """Why the modules have to be guessed. A project that surely has no CUDA build is refused."""
     wanted = found.wanted
     has_sources = any(root.rglob("*.cu"))
@@ -82,11 +82,11 @@ def lack_of_cuda(root: Path, found: Findings, source: str) -> str | None:
         return f"No setting was found with which it compiles a .cu file.{ran}"
     if has_sources and not found.extensions:
         raise InputError(
-            f"{source} builds no native module. If it compiles its .cu files when it is used, it "
+            f"{label} builds no native module. If it compiles its .cu files when it is used, it "
             "needs an ordinary recipe, with nvcc among its run requirements."
         )
     raise InputError(
-        f"{source} compiles no .cu file and links none of CUDA's libraries: it is no CUDA "
+        f"{label} compiles no .cu file and links none of CUDA's libraries: it is no CUDA "
         "extension, or lacks its sources." + f"\n{wanted.error}" * bool(wanted.error)
     )
 

@@ -117,7 +117,6 @@ def _matrix(project: Project, python: str, links_torch: bool) -> Iterator[str]:
     yield "\n[matrix]"
     yield pair("cuda", [*(["none"] if found.cpu_only else []), *cudas])
     yield pair("python", [python])
-    yield pair("one-job", True, "in a feedstock, all Pythons share a job and its device passes")
     if links_torch:
         yield pair("torch", project.torch.version)
     yield "\n[floors]"
@@ -220,8 +219,7 @@ def _forcing(root: Path, found: Findings, kinds: set[str], scripts: list[str]) -
     needed = [(part, why) for part in reasons for why, holds in reasons[part].items() if holds]
     yield "\n[forcing]"
     yield from (f"# {part}: {why}" for part, why in needed)
-    yield "# fast: the same kernels at a lower cost"
-    yield pair("parts", [*dict(needed), "fast"])
+    yield pair("parts", list(dict(needed)))
 
 
 def _imports(project: Project, wanted: needs.Needs) -> str:

@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 from recipe_gen.carried.archs import Arch
 from recipe_gen.model import toolkits
 
-STAND_INS = "stand-ins"  # the folder, beside the project, of the toolkit and every other package
+# Folders in the scratch folder.
+STAND_INS = "stand-ins"  # holds the toolkit and every other package
+SURROUNDINGS = "source"  # holds the project's copy, a few levels down
 _LINK = re.compile(r"-l:?(?:lib(?=.*\.(?:so|a)))?([\w+-]+).*")
 _NVCC_FLAGS = ("-lineinfo", "-link", "-lib", "-ltoir")
 Settings = dict[str, str]  # environment variables
+
+
+@dataclass(frozen=True)
+class Limits:
+    script_seconds: int = 60  # for one run of a project's script
+    configure_seconds: int = 300  # for all of a project's configures together
+    trace_bytes: int = 2**27  # CMake's trace of a loop over a file's bytes would fill the disk
 
 
 class Wish(NamedTuple):

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import os
 import re
+import select
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from importlib import resources
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import tomli
 from packaging.utils import canonicalize_name
@@ -40,17 +40,21 @@ _tables = functools.cache(tomli.loads)
 
 
 class Channel:
-    def __init__(self, listing: subprocess.Popen[bytes], output: IO[bytes]) -> None:
-        self._listing, self._output = listing, output
+    def __init__(self, listing: int) -> None:
+        self._listing = listing
+
+    def _listed(self) -> list[str]:
+        with open(self._listing, encoding="utf-8", closefd=False) as pipe:
+            poll = select.poll()
+            poll.register(pipe, select.POLLIN)
+            text = pipe.read() if poll.poll(TIME_LIMIT * 1000) else ""
+        return text.split() if text.endswith("\n") else []
 
     @functools.cached_property
     def names(self) -> dict[str, set[str]]:
         """By their normal form. There are none if the channel could not be asked."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._listing.wait(TIME_LIMIT)
-        self._output.seek(0)
         found: dict[str, set[str]] = {}
-        for name in self._output.read().decode().split() if self._listing.returncode == 0 else ():
+        for name in self._listed():
             found.setdefault(canonicalize_name(name), set()).add(name)
         return found
 
@@ -99,17 +103,17 @@ class Channel:
 
 
 @contextlib.contextmanager
-def channel() -> Iterator[Channel]:
-    """Its index is read beside the other work."""
+def listing() -> Iterator[int]:
+    """A pipe for a Channel. The index is downloaded outside the sandbox, beside the other work."""
     url = "/".join(
         filter(None, [os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/"), "conda-forge"])
     )
     command = [sys.executable, "-c", _LIST, url]
-    with (
-        tempfile.TemporaryFile() as output,
-        subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL, cwd="/") as listing,
-    ):
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/"
+    ) as process:
+        assert process.stdout
         try:
-            yield Channel(listing, output)
+            yield process.stdout.fileno()
         finally:
-            listing.kill()
+            process.kill()

@@ -6,27 +6,25 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import recipe_gen
 from recipe_gen.carried.forcing.compilers import find_nvcc
-from recipe_gen.commands.init.findings import STAND_INS, Settings
+from recipe_gen.commands.init.findings import STAND_INS, Limits, Settings
+from recipe_gen.commands.init.sandbox import paths
 from recipe_gen.model import toolkits
 
-TIME_LIMIT = 300  # seconds, for all of a project's configures together
-MAX_TRACE = 2**27  # bytes. That of a loop over a file's bytes would fill the disk.
 ARCH = "86"  # one is quick, and no project's own list is just this one
-# All else that the user's shell has must not decide what is built.
-_KEPT = re.compile(r"PATH|CC|CXX|CUDA(CXX|HOSTCXX|_HOME|_PATH)|NVCC_\w+|LD_LIBRARY_PATH|TMPDIR")
 # No client knows this kind of proxy, so each fails before it opens a connection.
 _OFFLINE = {
     **dict.fromkeys(("http_proxy", "https_proxy", "ftp_proxy", "all_proxy"), "off://off"),
     "GIT_ALLOW_PROTOCOL": "file",
+    "GIT_CONFIG_NOSYSTEM": "1",  # git stops at a file that it cannot read
     "PIP_NO_INDEX": "1",
 }
 _EMPTY_ARCHIVE = "!<arch>\n"
@@ -90,7 +88,9 @@ def without_our_arch(flags: Sequence[str]) -> list[str]:
 
 
 class Toolchain:
-    def __init__(self, root: Path, scratch: Path) -> None:
+    def __init__(self, root: Path, scratch: Path, limits: Limits) -> None:
+        self.limits = limits
+        self.versions: dict[str, str] = {}  # what each tool says to --version
         self.root, self.scratch, self.prefix = root, scratch, scratch / "prefix"
         self.trace, self.seconds = scratch / "trace.json", 0.0
         self.passed_over: set[str] = set()  # the commands that failed in a configure with CUDA
@@ -105,11 +105,30 @@ class Toolchain:
                 f"With {lacking} installed, `init` would ask {tool} for the modules, the option "
                 "that turns CUDA on, the libraries and the downloads."
             )
+        if tool not in self.versions:
+            self.versions[tool] = self._version_text(tool)
+
+    def _version_text(self, tool: str) -> str:
+        try:
+            status, said = self.run([tool, "--version"], dict(os.environ))
+        except OSError as error:
+            status, said = 1, str(error.strerror)
+        if status:
+            reason = said.strip().rpartition("\n")[2]
+            raise Unavailable(
+                f"{shutil.which(tool)} does not start ({reason}). If it is a wrapper, which the "
+                f"sandbox cannot follow, put the folder of the real {tool} first on PATH."
+            )
+        return said
 
     @functools.cached_property
     def forced(self) -> Settings:
-        own = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name)}
-        own["PYTHONPATH"] = str(Path(recipe_gen.__file__).parents[1])
+        # The folder around this package may be a checkout, which the sandbox cannot list.
+        (folder := self.scratch / "recipe-gen").mkdir(exist_ok=True)
+        if not (folder / "recipe_gen").exists():
+            (folder / "recipe_gen").symlink_to(Path(recipe_gen.__file__).parent)
+        own = paths.toolchain_variables() | {"TMPDIR": tempfile.gettempdir()}
+        own["PYTHONPATH"] = os.pathsep.join([str(folder), *paths.package_folders()])
         show = [sys.executable, "-Sc", "import json, os; print(json.dumps(dict(os.environ)))"]
         command = [sys.executable, "-m", "recipe_gen", "exec", "--no-audit", "--arch", ARCH, "--"]
         done = subprocess.run(
@@ -133,12 +152,12 @@ class Toolchain:
         return env | {"PATH": os.pathsep.join([str(self.prefix / "bin"), *path])}
 
     def is_trace_full(self) -> bool:
-        return self.trace.stat().st_size > MAX_TRACE
+        return self.trace.stat().st_size > self.limits.trace_bytes
 
     def run(self, command: Sequence[str | Path], env: Settings) -> tuple[int, str]:
         """A run that fills the trace is stopped, and says nothing."""
         self.trace.write_bytes(b"")
-        start = time.monotonic()
+        start, limit = time.monotonic(), self.limits.configure_seconds
         with subprocess.Popen(
             command,
             env=env,
@@ -147,20 +166,18 @@ class Toolchain:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            start_new_session=True,
         ) as process:
             try:
                 while not self.is_trace_full():
-                    if self.seconds + time.monotonic() - start > TIME_LIMIT:
-                        raise Unavailable(f"{command[0]} did not finish in {TIME_LIMIT} s.")
+                    if self.seconds + time.monotonic() - start > limit:
+                        raise Unavailable(f"{command[0]} did not finish in {limit} s.")
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         said, _ = process.communicate(timeout=0.2)
                         return process.returncode, said
                 return 1, ""
             finally:
                 self.seconds += time.monotonic() - start
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()  # what it has started ends with the sandbox
 
     def relative(self, path: str | Path) -> str:
         return os.path.relpath(path, self.root)

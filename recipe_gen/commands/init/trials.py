@@ -9,7 +9,6 @@ import os
 import re
 import select
 import shlex
-import signal
 import subprocess
 import sys
 import time
@@ -24,6 +23,7 @@ from recipe_gen.commands.init.findings import (
     Call,
     Configured,
     Extension,
+    Limits,
     Outcome,
     Settings,
     Wish,
@@ -32,7 +32,6 @@ from recipe_gen.commands.init.rehearsal import WORLD_VARIABLE
 from recipe_gen.errors import InputError
 from recipe_gen.model.toolkits import TorchBuild
 
-TIME_LIMIT = 60  # seconds, for one run of a project's script
 # What each run is asked for. Flags that name other archs are the project's own.
 ARCHS = ("6.0", "7.0", "7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 GPU = (9, 0)
@@ -87,11 +86,19 @@ def _library_folder(folder: Path) -> list[str]:
 class Stage:
     """A scratch copy of a project, and the stand-ins that its build has turned out to need."""
 
-    def __init__(self, root: Path, scratch: Path, settings: dict[str, Any], torch: TorchBuild):
+    def __init__(
+        self,
+        root: Path,
+        scratch: Path,
+        settings: dict[str, Any],
+        torch: TorchBuild,
+        limits: Limits,
+    ):
+        self.time_limit = limits.script_seconds
         self.root, self.scratch, self.torch = root.resolve(), scratch, torch
         self.home = scratch / STAND_INS / "cuda"
         self.command = _library_folder(scratch / "libraries")
-        self.toolchain = toolchain.Toolchain(self.root, scratch)
+        self.toolchain = toolchain.Toolchain(self.root, scratch, limits)
         python = f'#!/bin/sh\nexec {shlex.join(self.command)} "$@"\n'
         toolchain.stock(self.home, self.toolchain.prefix, python)
         places = {"root": self.root, "scratch": scratch, "home": self.home, "build": scratch / "b"}
@@ -110,12 +117,11 @@ class Stage:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,
         ) as self.server:
             try:
                 yield self
             finally:
-                os.killpg(self.server.pid, signal.SIGKILL)
+                self.server.kill()  # what it has started ends with the sandbox
 
     def _request(self, world: World) -> dict[str, Any]:
         archs = {"TORCH_CUDA_ARCH_LIST": ";".join(ARCHS)} if world.has_cuda else {}
@@ -128,11 +134,11 @@ class Stage:
         server: Any = self.server
         with open(server.stdin.fileno(), "w", closefd=False) as requests:
             print(json.dumps(request), file=requests)
-        said, deadline = b"", time.monotonic() + TIME_LIMIT
+        said, deadline = b"", time.monotonic() + self.time_limit
         while not (said == b"\n" or said.endswith(b"\n\n")):
             if not select.select([server.stdout], [], [], max(deadline - time.monotonic(), 0))[0]:
                 raise InputError(
-                    f"setup.py did not finish in {TIME_LIMIT} s. Write the manifest by hand."
+                    f"setup.py did not finish in {self.time_limit} s. Write the manifest by hand."
                 )
             if not (more := server.stdout.read(2**20)):
                 raise InputError(

@@ -2,7 +2,7 @@
 
 This package runs only in the subprocess that trials.py starts. There it can import the standard
 library, setuptools, `packaging` and stand-ins, so the result does not depend on what is installed.
-It keeps an honest script from doing anything; it is no defence against a hostile one.
+The stand-ins only record what a script asks for. It is the sandbox that keeps it from doing harm.
 """
 
 import os

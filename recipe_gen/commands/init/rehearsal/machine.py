@@ -1,6 +1,7 @@
 """The simulated machine's environment, network and clock."""
 
 import os
+import socket
 import sys
 import time
 import urllib.error
@@ -47,7 +48,8 @@ def download(url: object, *_: Any, **__: Any) -> NoReturn:
 def _refuse_the_outside(event: str, arguments: Any) -> None:
     if event == "urllib.Request" and not arguments[0].startswith(("file:", "data:")):
         download(arguments[0])
-    if event in ("socket.connect", "socket.getaddrinfo"):
+    is_new_socket = event == "socket.__new__" and arguments[1] != socket.AF_UNIX
+    if is_new_socket or event in ("socket.connect", "socket.getaddrinfo"):
         download("a connection")
     if event.startswith(("os.exec", "os.posix_spawn", "os.spawn")):
         raise OSError(f"{event} is off while recipe-gen reads the build")

@@ -69,6 +69,13 @@ def under(folder: str | Path) -> Iterator[tuple[str, Product]]:
             yield str(path.relative_to(folder)), product
 
 
+def _link_or_copy(file: Path, destination: Path) -> None:
+    try:
+        os.link(file, destination)
+    except OSError:  # before Linux 5.19, the sandbox allows no link from another folder
+        shutil.copy(file, destination)
+
+
 def keep_deleted(event: str, arguments: Any) -> None:
     """An audit hook. One run of a script may delete what the next needs."""
     if event in ("shutil.rmtree", "os.remove", "os.rename") and is_own(arguments[0]):
@@ -76,7 +83,7 @@ def keep_deleted(event: str, arguments: Any) -> None:
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
             link = Path(world["scratch"], f"kept-{len(_kept)}")
             with contextlib.suppress(OSError):
-                os.link(file, link)
+                _link_or_copy(file, link)
                 _kept.append((file, link))
 
 
@@ -85,7 +92,7 @@ def reset() -> None:
     for file, link in _kept[:]:
         if not file.exists() and not read(link):
             file.parent.mkdir(parents=True, exist_ok=True)
-            os.link(link, file)
+            _link_or_copy(link, file)
     for path in _written:
         path.unlink(missing_ok=True)
     for _, link in _kept:
