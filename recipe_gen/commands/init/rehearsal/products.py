@@ -4,6 +4,7 @@ So a project's own code can link, copy and rename them, and the wheel's folder s
 """
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -72,7 +73,10 @@ def under(folder: str | Path) -> Iterator[tuple[str, Product]]:
 def _link_or_copy(file: Path, destination: Path) -> None:
     try:
         os.link(file, destination)
-    except OSError:  # before Linux 5.19, the sandbox allows no link from another folder
+    except OSError as error:
+        # Before Linux 5.19, the sandbox allows no link from another folder.
+        if error.errno != errno.EXDEV:
+            raise
         shutil.copy(file, destination)
 
 
@@ -81,7 +85,7 @@ def keep_deleted(event: str, arguments: Any) -> None:
     if event in ("shutil.rmtree", "os.remove", "os.rename") and is_own(arguments[0]):
         path = Path(os.path.abspath(arguments[0]))
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
-            link = Path(world["scratch"], f"kept-{len(_kept)}")
+            link = Path(world["scratch"], f"kept-{os.getpid()}-{len(_kept)}")
             with contextlib.suppress(OSError):
                 _link_or_copy(file, link)
                 _kept.append((file, link))
