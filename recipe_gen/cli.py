@@ -57,6 +57,12 @@ def _lazy(module: str) -> Callable[[argparse.Namespace], int]:
     return run
 
 
+def _path(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} is a URL. Expected a file or a folder.")
+    return Path(text)
+
+
 def _words(text: str) -> list[str]:
     return re.findall(r"[^\s,;]+", text) or [text]
 
@@ -77,7 +83,7 @@ def _render_flags(command: argparse.ArgumentParser, formats: str) -> None:
     add("--torch", metavar="V", help=_TORCH_HELP)
     add("--arch", dest="archs", action="append", metavar="LIST", help=_ARCH_HELP)
     add("--format", type=str.lower, metavar="F", help=f"{formats} (default: as last rendered)")
-    add("-o", "--output", type=Path, metavar="DIR", help="default: the manifest's folder")
+    add("-o", "--output", type=_path, metavar="DIR", help="default: the manifest's folder")
     add("--force", action="store_true", help="also overwrite files that were edited by hand")
 
 
@@ -99,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=_lazy(module))
         return command
 
-    project: dict[str, Any] = {"nargs": "?", "type": Path, "default": Path(), "metavar": "PROJECT"}
+    project: dict[str, Any] = {"nargs": "?", "type": _path, "default": Path(), "metavar": "PROJECT"}
     project["help"] = "a manifest or its folder (default: .)"
 
     command = new("render", "render.command", "write a recipe from a manifest")
@@ -123,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     add = new(
         "adopt", "adopt.command", "add the op test and forcing to a recipe of your own"
     ).add_argument
-    add("feedstock", type=Path, metavar="FEEDSTOCK", help="a feedstock, or its recipe's folder")
+    add("feedstock", type=_path, metavar="FEEDSTOCK", help="a feedstock, or its recipe's folder")
     add("--check", action="store_true", help="write nothing; exit 1 with a diff if work is left")
 
     command = new("archs", "archs", "print TORCH_CUDA_ARCH_LIST for a CUDA version")
@@ -139,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SOURCE",
         help="a folder, an sdist, a URL or NAME[==VERSION]; its build scripts run in a sandbox",
     )
-    add("-o", "--output", type=Path, default=Path(), metavar="DIR", help="default: .")
+    add("-o", "--output", type=_path, default=Path(), metavar="DIR", help="default: .")
     add("--force", action="store_true", help="overwrite an existing manifest")
     _sandbox_flag(command)
 
@@ -158,14 +164,18 @@ def _parser() -> argparse.ArgumentParser:
 
     command = new("audit", "audit.command", "judge a built package without loading it")
     add = command.add_argument
-    add("path", type=Path, metavar="PATH", help="a .conda, .tar.bz2, .whl, .deb, folder or library")
+    add(
+        "path", type=_path, metavar="PATH", help="a .conda, .tar.bz2, .whl, .deb, folder or library"
+    )
     add("--arch", dest="archs", action="append", metavar="LIST", help=f"the promised {_ARCH_HELP}")
-    add("--manifest", type=Path, metavar="FILE", help="promises modules and archs; waives findings")
+    add(
+        "--manifest", type=_path, metavar="FILE", help="promises modules and archs; waives findings"
+    )
     add("--cuda", metavar="V", help="which variant it is, if its metadata does not say")
-    add("--prefix", type=Path, metavar="ENV", help="resolve its libraries and symbols there")
-    add("--against", type=Path, metavar="OLD", help="list what it has lost since that build")
+    add("--prefix", type=_path, metavar="ENV", help="resolve its libraries and symbols there")
+    add("--against", type=_path, metavar="OLD", help="list what it has lost since that build")
     add("--json", action="store_true", help="print the report as JSON")
-    add("--html", type=Path, metavar="FILE", help="also write the report as one page")
+    add("--html", type=_path, metavar="FILE", help="also write the report as one page")
 
     command = new("explain", "explain.command", "name the cause of a failed build")
     command.add_argument("log", nargs="?", default="-", metavar="LOG", help="default: stdin")
@@ -185,4 +195,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
     except OSError as error:
-        parser.exit(2, f"recipe-gen: cannot use {error.filename or 'a file'}: {error.strerror}.\n")
+        name = hide_credentials(str(error.filename or "a file"))
+        parser.exit(2, f"recipe-gen: cannot use {name}: {error.strerror}.\n")

@@ -5,13 +5,14 @@ import urllib.parse
 from collections.abc import Iterable
 
 HIDDEN = "***"
+MALFORMED = "is not a valid URL. In a password, write / as %2F, # as %23 and ? as %3F."
 
 # Query and fragment parameters that say which file is wanted, on the common forges and file hosts.
 # Any other may be a token or a signature.
 _PUBLIC_PARAMETERS = frozenset(
     {
         *("ref", "ref_type", "rev", "sha", "tag", "branch", "at", "version", "v"),
-        *("file", "filename", "name", "path", "prefix", "format", "type"),
+        *("file", "filename", "name", "path", "prefix", "format", "type", "id", "lang"),
         *("download", "dl", "raw", "inline", "use_mirror", "viasf", "api-version", "tab"),
         *("a", "h", "p", "sf"),  # gitweb
         *("subdirectory", "egg", "sha256", "md5"),  # pip
@@ -24,7 +25,16 @@ _PARTS = re.compile(
 )
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
 _CONDA_TOKEN = re.compile(r"/t/([^/]{8,})(/.*)")
-_URL_IN_TEXT = re.compile(r"\b[A-Za-z][\w+.-]{0,30}://[^\s\"<>]*[^\s\"'<>`.,;:)\]]")
+# It ends before a space, a closing mark, or the next URL of a list.
+_URL_IN_TEXT = re.compile(
+    r"\b[A-Za-z][\w+.-]{0,30}://(?:(?![,;|][\w+]{1,30}://)[^\s\"<>])*(?<![\"'`.,;:)\]])"
+)
+
+_EVIDENT_SECRET = re.compile(
+    r"(?i)https?://(?:[^/@:]*:)?([^/@]+)@"
+    r"|[?&][\w-]*(?:token|key|secret|sig|signature|password|auth|credential)=([^&]+)"
+)
+_VARIABLE = re.compile(r"\$|\{\{|%[A-Za-z_]\w{2,}%")  # of bash, Jinja or cmd
 
 
 def _public_parameters(text: str) -> str:
@@ -45,6 +55,10 @@ def _public_path(path: str, secret_folders: frozenset[str]) -> str:
     return "/".join(
         HIDDEN if urllib.parse.unquote(name) in secret_folders else name for name in folders
     )
+
+
+def _host(authority: str) -> str:
+    return authority.rpartition("@")[2]
 
 
 def _public(text: str, secret_folders: frozenset[str]) -> str:
@@ -95,6 +109,12 @@ class Url:
         """If so, `str` gives a name for messages, and no address."""
         return HIDDEN in self._public
 
+    @property
+    def is_malformed(self) -> bool:
+        """Another program would take a part of its password for the port, and print that."""
+        parts = _PARTS.fullmatch(self._whole)
+        return parts is not None and not _HOST_AND_PORT.fullmatch(_host(parts["authority"]))
+
     def with_text(self, text: str) -> "Url":
         """Another URL that is made from this one's text, and so has the same secrets."""
         return Url(text, self.secret_folders)
@@ -117,8 +137,13 @@ class Url:
         return hash(self._whole)
 
 
-def urls_in(text: str) -> list[Url]:
-    return [Url(match) for match in _URL_IN_TEXT.findall(text)]
+def has_evident_secret(text: str) -> bool:
+    """For free text, such as a build step, which cannot be cut: is a URL in it sure to have one?"""
+    for url in _URL_IN_TEXT.findall(text):
+        secrets = [match[1] or match[2] for match in _EVIDENT_SECRET.finditer(url)]
+        if any(not _VARIABLE.search(secret) for secret in secrets):
+            return True
+    return False
 
 
 def hide_credentials(text: str) -> str:

@@ -21,12 +21,13 @@ from recipe_gen.commands import _builders as builders
 from recipe_gen.commands.audit import promises, report
 from recipe_gen.commands.explain import command as explain
 from recipe_gen.commands.init import command as init
-from recipe_gen.commands.init import index
+from recipe_gen.commands.init import download, fetch
 from recipe_gen.commands.render import command as render
 from recipe_gen.errors import InputError
 from recipe_gen.formats import conda, pinning
 from recipe_gen.model import loading, manifest
 from recipe_gen.model.plan import Plan
+from recipe_gen.urls import Url, hide_credentials
 
 
 def _say(*lines: object) -> None:
@@ -37,9 +38,20 @@ def _folder_for(source: str) -> Path:
     """Where a project with no manifest gets one."""
     if Path(source).is_dir():
         return Path(source)
-    last = Path(re.sub(r"(/-)?/(archive|releases|tarball)/.*|#.*", "", source)).name
+    last = Path(
+        re.sub(r"(/-)?/(archive|releases|tarball)/.*|#.*", "", hide_credentials(source))
+    ).name
     name = re.match(r"\w[\w.-]*?(?=-\d|\.tar|\.zip|\.git\b|[^\w.-]|$)", last)
     return Path(name[0] if name else "project")
+
+
+def _has_url(source: manifest.Source, text: str) -> bool:
+    if source.git:
+        repository, rev = fetch.split_revision(text.removeprefix("git+"))
+        return str(repository) == str(source.git) and rev in (None, source.rev)
+    if source.url:
+        return str(Url(text)) == str(source.url)
+    return source.path == download.file_name(Url(text))  # a private download, kept there
 
 
 def _is_of(source: str, path: Path) -> bool:
@@ -48,9 +60,8 @@ def _is_of(source: str, path: Path) -> bool:
     if Path(source).exists():
         own = drafted.sources[0].path
         return own is not None and (path.parent / own).resolve() == Path(source).resolve()
-    if (place := drafted.sources[0].git or drafted.sources[0].url) and ":" in source:
-        given = index.without_credentials(source.removeprefix("git+")).partition("#")[0]
-        return given.rstrip("/") in (place, f"{place}@{drafted.sources[0].rev}")
+    if url := fetch.url_in(source):
+        return _has_url(drafted.sources[0], url.partition("#")[0])
     try:
         return Requirement(source).specifier.contains(drafted.package.version, prereleases=True)
     except (InvalidRequirement, ValueError):
@@ -66,7 +77,7 @@ def _manifest(source: str, output: Path | None) -> tuple[Path, Path, bool]:
     folder = output or _folder_for(source)
     path = folder / manifest.FILE_NAME
     if path.exists() and not _is_of(source, path):
-        raise InputError(f"{path} is not for {source}. Choose another folder with -o.")
+        raise InputError(f"{path} is for another source. Choose another folder with -o.")
     return path, folder, not path.exists()
 
 

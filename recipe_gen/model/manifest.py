@@ -11,6 +11,7 @@ from recipe_gen.model import conditions, entries
 from recipe_gen.model.conditions import ALWAYS, Entry
 from recipe_gen.model.entries import Check, like
 from recipe_gen.model.toolkits import DEFAULT_CUDAS, DEFAULT_PYTHON
+from recipe_gen.urls import Url
 
 FILE_NAME = "recipe-gen.toml"
 VERSION = 1
@@ -30,6 +31,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _url(value: Any) -> Url:
+    if not isinstance(value, str):
+        raise ValueError("is not text. Put it in quotes.")
+    return Url(_line(value))
+
+
 _WORD = r"(\w|\{backend\})+"
 _text = like(r"[^\x00]*", "text with no NUL character")
 _line = like(r"[^\x00-\x1f]+", "one line of text")
@@ -40,6 +47,8 @@ _name = like(r"[a-z0-9_][a-z0-9_.-]*", "a conda package name, in lower case")
 
 Text = Annotated[str, AfterValidator(_text)]
 Line = Annotated[str, AfterValidator(_line)]
+PrivateUrl = Annotated[Url, PlainValidator(_url)]
+PublicUrl = Annotated[str, PlainValidator(lambda value: str(_url(value)))]
 Name = Annotated[str, AfterValidator(_name)]
 Flag = Annotated[str, AfterValidator(_flag)]
 Variable = Annotated[str, _like(r"[A-Za-z_]\w*", "the name of an environment variable")]
@@ -68,6 +77,7 @@ class Table(pydantic.BaseModel):
         strict=True,
         alias_generator=lambda key: key.replace("_", "-"),
         defer_build=True,
+        arbitrary_types_allowed=True,
     )
 
 
@@ -77,9 +87,9 @@ class Package(Table):
     build_number: Annotated[int, Field(ge=0)] = 0
     summary: Text
     description: Text | None = None
-    homepage: Line | None = None
-    repository: Line | None = None
-    documentation: Line | None = None
+    homepage: PublicUrl | None = None
+    repository: PublicUrl | None = None
+    documentation: PublicUrl | None = None
     license: Line
     license_files: list[Line] = []
     maintainers: list[Line] = []
@@ -87,15 +97,20 @@ class Package(Table):
 
 class Source(Table):
     path: Line | None = None
-    url: Line | None = None
+    url: PrivateUrl | None = None
     sha256: Annotated[str, _like(r"[0-9a-fA-F]{64}", "64 hexadecimal digits")] | None = None
     subdirectory: Line = "."
-    git: Line | None = None
+    git: PrivateUrl | None = None
     rev: Line | None = None
     folder: Line | None = None
     file_name: Line | None = None
     patches: Lines = []
     condition: Condition = ALWAYS
+    url_is_public: bool = False
+
+    def published(self, url: Url) -> str:
+        """How one of its URLs is written in a recipe."""
+        return url.reveal() if self.url_is_public else str(url)
 
     @pydantic.model_validator(mode="after")
     def _one_origin(self) -> "Source":

@@ -7,16 +7,23 @@ from packaging import licenses
 from recipe_gen.errors import InputError
 from recipe_gen.model import requirements, windows
 from recipe_gen.model.conditions import NEVER, Entry
+from recipe_gen.model.entries import Expand, Jinja
 from recipe_gen.model.manifest import Manifest, Table
 from recipe_gen.model.variant import Variant
+from recipe_gen.urls import Url, has_evident_secret
 
 _PLACEHOLDER = re.compile(r"(^|[/.])(TODO|FIXME)(?![A-Za-z\d])|^LicenseRef-Unknown$")
 _FREE_TEXT = {"description", "before", "install", "after", "commands", "reason"}
 
 
 def _texts(value: object, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
+    """Every text in a manifest, with its key."""
+    if isinstance(value, str | Url):
+        yield key, str(value)
+    elif isinstance(value, Expand):
+        yield key, value.template
+    elif isinstance(value, Jinja):
+        yield key, value.text
     elif isinstance(value, Entry):
         yield from _texts(value.value, key)
     elif isinstance(value, list):
@@ -27,14 +34,22 @@ def _texts(value: object, key: str) -> Iterator[tuple[str, str]]:
             yield from _texts(item, f"{key}.{name}")
     elif isinstance(value, Table):
         for name, field in type(value).model_fields.items():
-            if name not in _FREE_TEXT:
-                yield from _texts(getattr(value, name), f"{key}.{field.alias}".lstrip("."))
+            yield from _texts(getattr(value, name), f"{key}.{field.alias}".lstrip("."))
 
 
 def _placeholders(manifest: Manifest) -> Iterator[str]:
     for key, text in _texts(manifest, ""):
-        if _PLACEHOLDER.search(text):
+        if key.rpartition(".")[2] not in _FREE_TEXT and _PLACEHOLDER.search(text):
             yield f"`{key}` is {text[:60]!r}, a placeholder. Put the real value in its place."
+
+
+def _credentials(manifest: Manifest) -> Iterator[str]:
+    for key, text in _texts(manifest, ""):
+        if has_evident_secret(text):
+            yield (
+                f"`{key}` has a URL with a login or a token, which the recipe would publish. "
+                "Keep it in ~/.netrc, or take it from an environment variable."
+            )
 
 
 def _licence(manifest: Manifest) -> Iterator[str]:
@@ -106,6 +121,7 @@ def _torch_bounds(manifest: Manifest, variants: list[Variant]) -> Iterator[str]:
 
 def check(manifest: Manifest, variants: list[Variant]) -> None:
     problems = [*_placeholders(manifest), *_licence(manifest), *_outputs(manifest)]
+    problems += _credentials(manifest)
     problems += windows.problems(manifest, variants)
     if problems := list(dict.fromkeys([*problems, *_torch_bounds(manifest, variants)])):
         raise InputError("\n  ".join(problems[:5]))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from recipe_gen.errors import InputError
@@ -12,6 +13,8 @@ from recipe_gen.model.manifest import Manifest
 
 VERSION = "{version}"
 _SAFE = re.compile(r"[\w:/.~%+=?&@#,-]*", re.ASCII)  # in YAML, Jinja and selectors alike
+# A folder that is named for one upload, by a hash or a UUID. No other release is in it.
+_HASHED_FOLDER = re.compile(r"(?i)/(?:[0-9a-f]{12,}|[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4})/")
 
 
 def following(text: str, version: str) -> str:
@@ -19,15 +22,27 @@ def following(text: str, version: str) -> str:
     host, path = re.findall(r"(?s)^(\w+://[^/]*)?(.*)", text)[0]
     start = r"(?:(?<![A-Za-z\d.%])|(?<=[^A-Za-z\d][vb])|(?<=^[vb]))"  # as in -1.0, /v1.0 and b100
     alone = rf"{start}{re.escape(version)}(?!\.?\d|[A-Za-z])"
-    if VERSION in text or not _SAFE.fullmatch(text):
+    if VERSION in text or not _SAFE.fullmatch(text) or _HASHED_FOLDER.search(path):
         return text
     return str(host + re.sub(alone, VERSION, path))
 
 
 def templates(project: Manifest) -> list[str | None]:
     """Each source's URL or revision. Only the first is taken to follow the version unasked."""
-    first, *rest = (source.url or source.rev for source in project.sources)
+    first, *rest = (
+        source.published(source.url) if source.url else source.rev for source in project.sources
+    )
     return [first and following(first, project.package.version), *rest]
+
+
+def credential_notices(project: Manifest) -> Iterator[str]:
+    for source in project.sources:
+        url = source.url or source.git
+        if url and url.has_credentials and not source.url_is_public:
+            yield (
+                f"The recipe has {url}, without what may be credentials. The builders read a login "
+                "from ~/.netrc. If the whole URL may be published, set `url-is-public = true`."
+            )
 
 
 def follows_version(project: Manifest) -> bool:
@@ -68,7 +83,7 @@ def resolve(project: Manifest, home: Path, recipe: Path, is_feedstock: bool) -> 
             url=_spelt(template) if template and source.url else None,
             path=source.path and relative(source.path),
             sha256=source.sha256 and source.sha256.lower(),
-            git=source.git,
+            git=source.published(source.git) if source.git else None,
             rev=_spelt(template, '"') if template and source.git else None,
             folder=source.folder,
             file_name=source.file_name,

@@ -1,11 +1,13 @@
 import functools
 import json
+import os
 import shutil
 
 import pytest
 import tomli
 
 import drafts
+import indexes
 from feedstocks import Upstream, serving
 from recipe_gen.cli import main
 from support import TINY, recipe_gen
@@ -22,6 +24,18 @@ def upstream(tmp_path):
     (tmp_path / "served").mkdir()
     with serving(tmp_path / "served") as url:
         yield Upstream(tmp_path / "served", url)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A package index, and the only one that pip is configured for."""
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    with indexes.running() as index:
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/simple")
+        monkeypatch.setenv("CONDA_CHANNEL_ALIAS", index.url)
+        yield index
 
 
 @pytest.fixture

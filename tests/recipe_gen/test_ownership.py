@@ -168,7 +168,7 @@ def test_a_released_folder_loses_no_edit(cli, released):
 
     said = "".join(cli("render", released, "--format", form)[2] for form in ("meta", "debian"))
     after = snapshot(released)
-    for path, content in before.items():
+    for content in before.values():
         if MINE.encode() in content:
             assert content in after.values()
     assert all(name in said for name in edited)

@@ -106,7 +106,7 @@ def test_an_index_whose_urls_hold_a_hash(cli, refused, upstream, tmp_path, monke
     upstream.release("1.12")
     publish("1.12")
     assert "Name one with --to" in refused(manifest)
-    assert "could not be downloaded" in refused(manifest, "--to", "1.12")
+    assert "or also holds a hash" in refused(manifest, "--to", "1.12")
 
 
 def test_a_folder(cli, refused, upstream, tmp_path):

@@ -14,9 +14,9 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from recipe_gen import limits
-from recipe_gen.commands.init import git, index
+from recipe_gen.commands.init import download, git, index
 from recipe_gen.errors import InputError
-from recipe_gen.urls import hide_credentials
+from recipe_gen.urls import MALFORMED, Url
 
 _NOT_SOURCE = (".git", ".tox", ".venv", "__pycache__", "node_modules")
 _URL = re.compile(r"(?:[\w.-]+\s+@\s*)?((?:[a-zA-Z+]+://|git@)\S+)")
@@ -26,11 +26,13 @@ _ARCHIVE = re.compile(r"(?i)\.(tar(\.\w+)?|tgz|tbz2?|txz|zip)$|/tarball/|/tar\.g
 @dataclass(frozen=True)
 class Fetched:
     root: Path  # the scratch copy
+    label: str  # what to call the source in messages: as it was given, less any credentials
     path: Path | None = None
     keys: dict[str, str] = field(default_factory=dict)  # the rest of the manifest's [source]
     version: str | None = None  # that its tag or its URL names
     notices: list[str] = field(default_factory=list)
-    label: str = ""  # what to call the source in messages: as it was given, less any credentials
+    # A download whose URL cannot be published. `keys` names a copy of it beside the manifest.
+    private_archive: Path | None = None
 
 
 def _untar(tar: tarfile.TarFile, members: Iterable[tarfile.TarInfo], scratch: Path) -> None:
@@ -75,36 +77,57 @@ def _copy(folder: Path, scratch: Path) -> Path:
     return Path(shutil.copytree(folder, scratch, symlinks=True, ignore=ignored))
 
 
-def _from_git(url: str, copy: Path) -> Fetched:
-    """As pip reads it, with @REV at the end. Without that, the newest stable tag."""
-    repository, rev = re.findall(r"((?:\w+://[^/]*|git@[^:/]*).*?)(?:@([^@]+))?/?$", url)[0]
+def split_revision(text: str) -> tuple[Url, str | None]:
+    """A git URL as pip reads it, with @REV at the end of its path."""
+    host, path = re.findall(r"(?s)([\w+]+://[^/]*|[\w.-]+@[^:/]*|)(.*)", text)[0]
+    repository, at_sign, rev = path.rstrip("/").rpartition("@")
+    if not at_sign:
+        return Url(host + rev), None
+    return Url(host + repository), rev
+
+
+def _from_git(text: str, copy: Path) -> Fetched:
+    """With no revision, the newest stable tag."""
+    repository, rev = split_revision(text)
     tag = rev or git.newest_tag(repository)
     copy.mkdir()
     commit = git.check_out(repository, tag or "HEAD", copy)
-    shutil.rmtree(copy / ".git")
     is_tag = tag and (not rev or rev in git.tags(repository))  # a branch moves
-    public = index.without_credentials(repository) if url.startswith("http") else repository
-    keys = {"git": public, "rev": str(tag) if is_tag else commit}
+    keys = {"git": str(repository), "rev": str(tag) if is_tag else commit}
     version = git.version_in(keys["rev"]) if is_tag else None
-    notices = [] if tag else [f"{public} has no tag of a stable release, so this is its HEAD."]
-    return Fetched(copy, None, keys, str(version) if version else None, notices)
+    notices = [] if tag else [f"{repository} has no tag of a stable release, so this is its HEAD."]
+    return Fetched(copy, str(repository), None, keys, str(version) if version else None, notices)
 
 
-def _from_url(text: str, scratch: Path) -> Fetched:
-    url, fragment = urllib.parse.urldefrag(text)
-    path, copy = urllib.parse.urlsplit(url).path, scratch / "project"
+def _from_download(archive: Path, address: str | None, label: str, copy: Path) -> Fetched:
+    root, sha256 = _unpack(archive, copy), download.sha256(archive)
+    if address:
+        return Fetched(root, label, keys={"url": address, "sha256": sha256})
+    notice = (
+        f"the URL of {archive.name} may hold a token, so the file is kept beside this manifest. "
+        "Before you publish, give a public `url` in place of `path`."
+    )
+    keys = {"path": archive.name, "sha256": sha256}
+    return Fetched(root, label, keys=keys, notices=[notice], private_archive=archive)
+
+
+def _from_url(text: str, copy: Path, downloads: Path) -> Fetched:
+    if Url(text).is_malformed:
+        raise InputError(f"{Url(text)} {MALFORMED}")
+    text, _, fragment = text.partition("#")
+    path = text.partition("?")[0]
     if path.lower().endswith(".whl"):
         raise InputError(
             f"{Path(path).name} is a wheel. Give an sdist, a source archive or a git URL."
         )
-    if url.startswith(("git+", "git@")) or not _ARCHIVE.search(path):
-        fetched = _from_git(url.removeprefix("git+"), copy)
+    if text.startswith(("git+", "git@")) or not _ARCHIVE.search(path):
+        fetched = _from_git(text.removeprefix("git+"), copy)
     else:
-        (scratch / "download").mkdir()
-        archive = index.download(url, scratch / "download")
-        keys = {"url": index.without_credentials(url), "sha256": index.sha256(archive)}
+        url = download.file_url(text)
+        archive = download.save(url, downloads)
+        fetched = _from_download(archive, download.public_address(url, archive), str(url), copy)
         version = re.search(r"\d+(\.\d+)+", archive.name)
-        fetched = Fetched(_unpack(archive, copy), None, keys, version[0] if version else None)
+        fetched = replace(fetched, version=version[0] if version else None)
     for subdirectory in urllib.parse.parse_qs(fragment).get("subdirectory", []):
         if not (fetched.root / subdirectory).resolve().is_relative_to(fetched.root):
             raise InputError(f"the subdirectory {subdirectory} is outside the project.")
@@ -112,24 +135,27 @@ def _from_url(text: str, scratch: Path) -> Fetched:
     return fetched
 
 
-def _fetch(source: str, scratch: Path) -> Fetched:
-    path, copy = Path(source), scratch / "project"
-    if url := _URL.fullmatch(source.strip()):
-        return _from_url(url[1], scratch)
+def url_in(source: str) -> str | None:
+    """The URL that a source is, also in the form NAME @ URL."""
+    match = _URL.fullmatch(source.strip())
+    return match[1] if match else None
+
+
+def fetch(source: str, scratch: Path) -> Fetched:
+    path, copy, downloads = Path(source), scratch / "project", scratch / "download"
+    downloads.mkdir()
+    if url := url_in(source):
+        return _from_url(url, copy, downloads)
     if path.is_dir():
-        return Fetched(_copy(path, copy), path)
+        return Fetched(_copy(path, copy), source, path)
     if path.is_file():
-        return Fetched(_unpack(path, copy), path, {"sha256": index.sha256(path)})
+        return Fetched(_unpack(path, copy), source, path, {"sha256": download.sha256(path)})
     try:
         requirement = Requirement(source)
     except InvalidRequirement:
         requirement = None
     if requirement is None or requirement.url or source.endswith((".gz", ".zip", ".whl")):
         raise InputError(f"{source} is not a folder, an sdist, a URL or NAME[==VERSION].")
-    archive, address, notices = index.release(requirement, scratch)
-    keys = {"url": address, "sha256": index.sha256(archive)}
-    return Fetched(_unpack(archive, copy), None, keys, notices=notices)
-
-
-def fetch(source: str, scratch: Path) -> Fetched:
-    return replace(_fetch(source, scratch), label=hide_credentials(source))
+    sdist, notices = index.release(requirement, downloads)
+    fetched = _from_download(sdist.archive, sdist.address, source, copy)
+    return replace(fetched, notices=[*notices, *fetched.notices])

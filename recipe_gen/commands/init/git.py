@@ -1,18 +1,23 @@
 """Reads a project's git repository."""
 
+import functools
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
 from recipe_gen.errors import InputError
+from recipe_gen.urls import MALFORMED, Url
 
 _TIME_LIMIT = 600  # seconds
 
 
-def _git(*arguments: str) -> str:
+def _git(repository: Url, *arguments: str) -> str:
+    if repository.is_malformed:
+        raise InputError(f"{repository} {MALFORMED}")
     env = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
     try:
         return subprocess.run(
@@ -26,13 +31,12 @@ def _git(*arguments: str) -> str:
     except (subprocess.SubprocessError, FileNotFoundError) as error:
         lines = str(getattr(error, "stderr", None) or error).strip().splitlines()
         reason = next((line for line in lines if line.startswith("fatal")), lines[0])
-        reason = re.sub(r"//[^/\s]*@", "//", reason)
-        raise InputError(f"git could not read the project's repository: {reason}") from None
+        raise InputError(f"git could not read {repository}: {repository.hide_in(reason)}") from None
 
 
-def tags(repository: str) -> dict[str, str]:
+def tags(repository: Url) -> dict[str, str]:
     """Each tag's commit. An annotated tag's is on a second line, which ends in ^{}."""
-    listing = _git("ls-remote", "--tags", "--", repository)
+    listing = _git(repository, "ls-remote", "--tags", "--", repository.reveal())
     return {tag: commit for commit, tag in re.findall(r"(?m)^(\w+)\trefs/tags/([^^\n]+)", listing)}
 
 
@@ -43,18 +47,20 @@ def version_in(tag: str) -> Version | None:
         return None
 
 
-def newest_tag(repository: str) -> str | None:
+def newest_tag(repository: Url) -> str | None:
     versions = {tag: version for tag in tags(repository) if (version := version_in(tag))}
     stable = [tag for tag, version in versions.items() if not version.is_prerelease]
     return max(stable, key=versions.__getitem__, default=None)
 
 
-def check_out(repository: str, rev: str, folder: Path) -> str:
+def check_out(repository: Url, rev: str, folder: Path) -> str:
     """With its submodules, as a builder does. Gives the commit."""
-    git = ("-C", str(folder))
-    _git(*git, "init", "--quiet")
-    _git(*git, "remote", "add", "--", "origin", repository)
-    _git(*git, "fetch", "--quiet", "--depth=1", "--", "origin", rev)
-    _git(*git, "checkout", "--quiet", "FETCH_HEAD")
-    _git(*git, "submodule", "update", "--quiet", "--init", "--recursive", "--depth=1")
-    return _git(*git, "rev-parse", "HEAD").strip()
+    git = functools.partial(_git, repository, "-C", str(folder))
+    git("init", "--quiet")
+    git("remote", "add", "--", "origin", repository.reveal())
+    git("fetch", "--quiet", "--depth=1", "--", "origin", rev)
+    git("checkout", "--quiet", "FETCH_HEAD")
+    git("submodule", "update", "--quiet", "--init", "--recursive", "--depth=1")
+    commit = git("rev-parse", "HEAD").strip()
+    shutil.rmtree(folder / ".git")  # it has the credentials, and the project's scripts run here
+    return commit

@@ -32,7 +32,11 @@ class Release(NamedTuple):
 def of_manifest(project: Manifest) -> Release:
     package, templates = project.package, sources.templates(project)
     pairs = zip(project.sources, templates, strict=True)
-    archives = [(s.url and template, s.sha256.lower()) for s, template in pairs if s.sha256]
+    archives = [
+        (template if source.url else None, source.sha256.lower())
+        for source, template in pairs
+        if source.sha256
+    ]
     return Release(
         package.version, package.build_number, archives, project.sources[0].rev and templates[0]
     )
@@ -158,10 +162,13 @@ def _with_release(text: str, project: Manifest, ours: Release, merged: Release) 
     numbers = [number for number, source in enumerate(project.sources) if source.sha256]
     changed: dict[int, dict[str, str]] = {}
     for number, old, (url, sha256) in zip(numbers, ours.archives, merged.archives, strict=True):
-        if old != (url, sha256) or (
-            url and ours.version != merged.version and sources.VERSION in url
-        ):
-            changed[number] = {"sha256": sha256, **({"url": url} if url else {})}
+        changed[number] = {"sha256": sha256} if sha256 != old[1] else {}
+        written = project.sources[number].url
+        if url and url != old[0]:
+            changed[number]["url"] = url
+        elif url and written and sources.VERSION in url and ours.version != merged.version:
+            # The manifest's own URL, which may spell out the old version and hold credentials.
+            changed[number]["url"] = sources.following(written.reveal(), ours.version)
     if merged.revision and ours.version != merged.version:
         changed[0] = {"rev": merged.revision}
     package = {"version": merged.version, "build-number": merged.build}

@@ -12,7 +12,7 @@ from recipe_gen.commands.render import bot
 from recipe_gen.errors import InputError
 from recipe_gen.formats import FORMATS, feedstock
 from recipe_gen.formats.format import Format
-from recipe_gen.model import loading, matrix, planning
+from recipe_gen.model import loading, matrix, planning, sources
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.plan import Plan
 
@@ -152,6 +152,8 @@ def write(project: Project, chosen: matrix.Flags, force: bool) -> Plan:
         home = project.path.parent  # since a folder named with -o may be thrown away
 
     notes = list(ownership.notes(folder, comparison, copies))
+    if project.form.recipe:
+        notes += sources.credential_notices(project.manifest)
     for name in layout.shared:
         if folder / name in changes and (folder / name).exists():
             notes.append(f"Added what the recipe needs to {folder / name}.")

@@ -78,7 +78,7 @@ def _refuse_other_bytes(project: render.Project, keys: dict[str, str]) -> None:
 def _origin(project: render.Project) -> upstream.Origin:
     source, home = project.manifest.sources[0], project.path.parent
     origin = upstream.origin(source, project.manifest.package.version, home)
-    if project.rendered and VERSION not in origin.template:  # the version alone was changed by hand
+    if project.rendered and not origin.follows_version:  # the version alone was changed by hand
         return upstream.origin(source, project.rendered.version, home)
     return origin
 
@@ -94,7 +94,7 @@ def _moved(
         _refuse_other_bytes(project, release.keys)
     sources = {0: release.keys}
     for number, source in enumerate(current.sources[1:], 1):
-        if VERSION in (source.url or ""):
+        if source.url and VERSION in source.url.reveal():
             origin = upstream.origin(source, None, project.path.parent)
             sources[number] = upstream.get(origin, version, scratch / str(number)).keys
     package = {"version": version, "build-number": 0} if is_new else {}
