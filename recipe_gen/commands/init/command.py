@@ -17,16 +17,25 @@ from recipe_gen.model import manifest
 LIMITS = Limits()
 
 
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    text: str
+    archives: dict[str, bytes]  # by name, those that have to lie beside the manifest
+
+
 def draft_of(
     source: str, scratch: Path, folder: Path, subdirectory: str = ".", *, no_sandbox: bool = False
-) -> str:
-    """The text of a manifest that is to lie in `folder`. Afterwards, only delete `scratch`."""
+) -> Draft:
+    """A manifest that is to lie in `folder`. Afterwards, only delete `scratch`."""
     scratch = scratch.resolve()
     # A project from a repository's subfolder may use ../../build, so it gets parents of its own.
     parent = scratch / SURROUNDINGS / "1/2/3/4"
     parent.mkdir(parents=True)
     with names.listing() as channel_listing:
         fetched = fetch.fetch(source, parent)
+        archives = {}
+        if fetched.private_archive:  # read before the project's scripts can change it
+            archives[fetched.private_archive.name] = fetched.private_archive.read_bytes()
         todos = links.cut_those_leading_out(fetched, scratch / SURROUNDINGS)
         root = (fetched.root / fetched.keys.get("subdirectory", subdirectory)).resolve()
         if not ((root / "setup.py").is_file() or (root / "pyproject.toml").is_file()):
@@ -42,20 +51,25 @@ def draft_of(
             limits=LIMITS,
             todos=todos,
         )
-        return runner.call(
+        text = runner.call(
             functools.partial(discovery.draft_text, job),
             scratch,
             no_sandbox=no_sandbox,
             pass_fds=[channel_listing],
         )
+    return Draft(text, archives)
 
 
 def write(source: str, path: Path, *, no_sandbox: bool = False) -> list[str]:
     """Gives the lines that are left to settle."""
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as scratch:
-        text = draft_of(source, Path(scratch).resolve(), path.parent, no_sandbox=no_sandbox)
-    output.replace({path: text.encode()})
-    lines = enumerate(text.splitlines()[1:], 2)
+        draft = draft_of(source, Path(scratch).resolve(), path.parent, no_sandbox=no_sandbox)
+    archives = {path.with_name(name): content for name, content in draft.archives.items()}
+    for archive, content in archives.items():
+        if archive.exists() and archive.read_bytes() != content:
+            raise InputError(f"{archive} exists, and is not what was downloaded. Move it.")
+    output.replace({**archives, path: draft.text.encode()})
+    lines = enumerate(draft.text.splitlines()[1:], 2)
     return [
         f"  line {number}: {line}" for number, line in lines if re.search("TODO|^# Note:", line)
     ]

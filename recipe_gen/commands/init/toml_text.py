@@ -1,14 +1,16 @@
-"""The lines of a draft. Whatever a project's files say stays text in them."""
+"""The lines of a draft. Whatever a project's files say stays text, less URLs' credentials."""
 
 from typing import Any
 
 import tomlkit
 
+from recipe_gen.urls import hide_credentials
+
 WIDTH = 100
 
 
 def comment(text: str) -> str:
-    return "# " + "".join(c if c.isprintable() else " " for c in text)
+    return "# " + "".join(c if c.isprintable() else " " for c in hide_credentials(text))
 
 
 def _item(value: Any) -> Any:
@@ -18,7 +20,7 @@ def _item(value: Any) -> Any:
     if isinstance(value, list):
         (array := tomlkit.array()).extend(map(_item, value))
         return array
-    return tomlkit.item(value)
+    return tomlkit.item(hide_credentials(value) if isinstance(value, str) else value)
 
 
 def pair(key: str, value: Any, note: str = "") -> str:

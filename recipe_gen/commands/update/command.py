@@ -7,6 +7,7 @@ from pathlib import Path
 
 from recipe_gen.commands.init import command as init
 from recipe_gen.commands.init.draft import UNKNOWN_VERSION
+from recipe_gen.commands.init.sandbox.consent import NoSandboxError
 from recipe_gen.commands.render import bot
 from recipe_gen.commands.render import command as render
 from recipe_gen.commands.update import changes, upstream
@@ -16,25 +17,31 @@ from recipe_gen.model.manifest import VERSION_PATTERN, Manifest
 from recipe_gen.model.sources import VERSION
 
 
-def _drafted(release: upstream.Release, subdirectory: str, scratch: Path) -> Manifest:
-    scratch.mkdir()
-    return loading.parse(
-        init.draft_of(str(release.path), scratch, scratch, subdirectory), Path("the draft")
-    )
+def _drafted(path: Path, subdirectory: str, no_sandbox: bool) -> Manifest:
+    with tempfile.TemporaryDirectory(prefix="recipe-gen-") as name:
+        scratch = Path(name)
+        draft = init.draft_of(str(path), scratch, scratch, subdirectory, no_sandbox=no_sandbox)
+    return loading.parse(draft.text, Path("the draft"))
 
 
 def _report(
-    written: Manifest, origin: upstream.Origin, new: upstream.Release, scratch: Path
+    written: Manifest,
+    origin: upstream.Origin,
+    new: upstream.Release,
+    scratch: Path,
+    no_sandbox: bool,
 ) -> list[str]:
     """A folder holds only one release, so there the manifest stands for the old one."""
     subdirectory, old = origin.source.subdirectory, written
     try:
-        drafted = _drafted(new, subdirectory, scratch / "new-draft")
+        drafted = _drafted(new.path, subdirectory, no_sandbox)
         if new.keys:
             release = upstream.get(
                 origin, written.package.version, scratch / "old", is_current=True
             )
-            old = _drafted(release, subdirectory, scratch / "old-draft")
+            old = _drafted(release.path, subdirectory, no_sandbox)
+    except NoSandboxError:
+        raise
     except InputError as error:
         return [f"The releases were not compared, so check the manifest by hand: {error}"]
     return changes.report(old, drafted, written) or [
@@ -42,7 +49,7 @@ def _report(
     ]
 
 
-def _version(asked: str | None, origin: upstream.Origin, current: str, scratch: Path) -> str:
+def _version(asked: str | None, origin: upstream.Origin, current: str, no_sandbox: bool) -> str:
     source = origin.source
     if asked is not None:
         asked = asked.strip().lstrip("vV")
@@ -52,12 +59,12 @@ def _version(asked: str | None, origin: upstream.Origin, current: str, scratch: 
             )
     if source.sha256 or source.git:
         return asked or upstream.newest(origin, current)
-    folder = upstream.Release(origin.home / str(source.path), {})
-    found = _drafted(folder, source.subdirectory, scratch / "version").package.version
+    folder = origin.home / str(source.path)
+    found = _drafted(folder, source.subdirectory, no_sandbox).package.version
     if found == UNKNOWN_VERSION and asked is None:
-        raise InputError(f"the version in {folder.path} could not be inferred. Name it with --to.")
+        raise InputError(f"the version in {folder} could not be inferred. Name it with --to.")
     if asked and found not in (asked, UNKNOWN_VERSION):
-        raise InputError(f"{folder.path} holds version {found}, not {asked}. Check that out first.")
+        raise InputError(f"{folder} holds version {found}, not {asked}. Check that out first.")
     return asked or found
 
 
@@ -113,11 +120,16 @@ def run(args: argparse.Namespace) -> int:
     lines = [f"{name} stays at {old}"]
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as folder:
         scratch = Path(folder).resolve()
-        version = _version(args.to, _origin(project), project.manifest.package.version, scratch)
+        version = _version(
+            args.to, _origin(project), project.manifest.package.version, args.no_sandbox
+        )
         project, release = _moved(project, version, scratch)
         if version != old:
             origin = upstream.origin(written.sources[0], old, path.parent)
-            lines = [f"{name} {old} -> {version}", *_report(written, origin, release, scratch)]
+            lines = [
+                f"{name} {old} -> {version}",
+                *_report(written, origin, release, scratch, args.no_sandbox),
+            ]
     plan = render.write(project, matrix.Flags(), force=False)
     print(*lines, *project.form.summary(plan, project.folder), sep="\n")
     return 0
