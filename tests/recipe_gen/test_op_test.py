@@ -1,14 +1,17 @@
 """The test that recipes carry, on modules built by the real nvcc."""
 
+import ast
+import json
 import random
 import re
+import shutil
 import sys
 import sysconfig
 
 import pytest
 
 from recipe_gen.carried.op_test import units
-from support import TINY, build_tiny, edit, run
+from support import ROOT, TINY, build_tiny, edit, run
 
 SM_80 = "-gencode=arch=compute_80,code=sm_80"
 SM_90 = "-gencode=arch=compute_90,code=sm_90"
@@ -179,3 +182,68 @@ def test_a_damaged_library_is_a_value_error(tmp_path):
         except ValueError:
             refused += 1
     assert 250 < refused < 500
+
+
+@pytest.mark.parametrize(("package", "mode"), [("lz4", "speed"), ("zstandard", "size")])
+def test_a_missing_decompressor_is_a_failure(op_test, tmp_path, package, mode):
+    packing = ("-Xfatbin=-compress-all", f"--compress-mode={mode}")
+    build_tiny(tmp_path, TINY / "kernel.cu", SM_80, SM_90, PTX_90, *packing)
+    assert op_test()[0] == 0
+    (tmp_path / f"{package}.py").write_text("raise ImportError\n")
+    code, out = op_test()
+    assert (code, f"without the Python package {package}" in out) == (1, True)
+
+
+def test_no_module_is_never_reported_as_sound(op_test, project):
+    edit(project, "functions =", 'variants = "cuda"\nfunctions =')
+    assert op_test("None") == (
+        0,
+        "Nothing was examined: the CPU variant declares no native module.\n",
+    )
+    expected = project.with_name("recipe") / "op_test/expected.json"
+    expected.write_text(json.dumps(json.loads(expected.read_text()) | {"modules": []}))
+    result = run(sys.executable, "-m", "op_test", "12.9", cwd=expected.parents[1], check=False)
+    assert (result.returncode, "nothing was examined" in result.stdout) == (1, True)
+
+
+def too_new_for_python_3_8(source):
+    """The usual slips: a class that takes no subscript there, or a function that it lacks."""
+    tree = ast.parse(source, feature_version=(3, 8))
+    generic = {"dict", "frozenset", "list", "set", "tuple", "type"}
+    annotations = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module in ("collections", "collections.abc"):
+            generic |= {alias.name for alias in node.names}
+        annotations += [getattr(node, "annotation", None), getattr(node, "returns", None)]
+    never_evaluated = {node for each in annotations if each for node in ast.walk(each)}
+    later = {"removeprefix", "removesuffix", "is_relative_to", "with_stem", "cache", "pairwise"}
+    return [
+        ast.unparse(node)
+        for node in ast.walk(tree)
+        if node not in never_evaluated
+        if (isinstance(node, ast.Subscript) and getattr(node.value, "id", None) in generic)
+        or (isinstance(node, ast.Attribute) and node.attr in later)
+        or (isinstance(node, ast.keyword) and node.arg == "strict")
+    ]
+
+
+def test_it_keeps_to_the_oldest_python_that_render_accepts():
+    slip = "from collections.abc import Mapping\nImages = Mapping[str, int]\nx: Mapping[str, int]"
+    assert too_new_for_python_3_8(slip) == ["Mapping[str, int]"]
+    carried = ROOT / "recipe_gen/carried"
+    for path in [carried / "archs.py", *carried.glob("op_test/*.py")]:
+        assert too_new_for_python_3_8(path.read_text()) == [], path
+
+
+@pytest.mark.slow
+def test_it_runs_on_python_3_8(cli, project, tmp_path):
+    manager = shutil.which("micromamba") or shutil.which("mamba")
+    where = ("-p", tmp_path / "env", "--override-channels", "-c", "conda-forge")
+    run(manager, "create", "-qy", *where, "python=3.8", "lz4", "zstandard")
+    python = tmp_path / "env/bin/python"
+    nvcc = ("nvcc", "-shared", "-Xcompiler=-fPIC", f"-I{tmp_path}/env/include/python3.8")
+    sources = (TINY / "module.c", TINY / "kernel.cu")
+    run(*nvcc, *sources, SM_90, PTX_90, "-o", tmp_path / "tiny_kernels.so")
+    assert cli("render", project, "--python", "3.8", "--arch", "9.0")[0] == 0
+    options = {"cwd": project.with_name("recipe"), "env": {"PYTHONPATH": str(tmp_path)}}
+    assert "1 of 1 modules are sound" in run(python, "-m", "op_test", "12.9", **options).stdout

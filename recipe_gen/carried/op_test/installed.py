@@ -19,6 +19,7 @@ from pathlib import Path
 from ..archs import Arch
 from . import coverage, units
 from .checks import USES_CUDA, missing_code, missing_functions
+from .fatbin import MissingDecompressorError
 from .promises import record_path
 
 _DRIVER = ("libcuda.so*", "libnvidia-*")  # which a runner lacks
@@ -67,12 +68,16 @@ def check(path: Path, targets: list[str], optional: list[str]) -> int:
 
 
 def _require_gpu_code(binaries: list[Path], targets: list[str]) -> None:
-    code = [unit for path in binaries for unit in units.read(path)]
+    try:
+        code = [unit for path in binaries for unit in units.read(path)]
+    except MissingDecompressorError as error:
+        sys.exit(f"FAILED: {error}")
     if not code and (targets or not any(_holds(path, USES_CUDA.pattern) for path in binaries)):
         sys.exit(f"FAILED: none of the {len(binaries)} binaries holds GPU code, in a CUDA build.")
     offers = {target: {coverage.offer(unit, target)[0] for unit in code} for target in targets}
     if nowhere := [target for target in targets if coverage.EXACT not in offers[target]]:
         sys.exit(f"FAILED: no binary holds {' '.join(nowhere)}, which the recipe asked for.")
+    print(f"Examined {len(binaries)} binaries, with {len(code)} fatbins.")
     print("Archs:", *targets or ["not checked, as no list was recorded."], flush=True)
 
 
@@ -90,8 +95,10 @@ def main() -> int:
 
     binaries = list(filter(_is_elf, files))
     _require_gpu_code(binaries, targets)
-    libraries = (path for path in binaries if re.search(r"\.so[.\d]*$", path.name))
+    libraries = [path for path in binaries if re.search(r"\.so[.\d]*$", path.name)]
     kept = [path for path in libraries if not any(fnmatch.fnmatch(path.name, s) for s in args.skip)]
+    if libraries and not kept:
+        sys.exit("FAILED: --skip leaves out every library, so none was examined.")
     again = [sys.executable, "-m", f"{__package__}.installed", *args.packages, "--only"]
     failed = [path for path in kept if subprocess.call([*again, str(path)])]
     print(f"{len(kept) - len(failed)} of {len(kept)} libraries are sound.")
