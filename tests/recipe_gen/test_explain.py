@@ -681,3 +681,18 @@ print("KiB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     out = run(sys.executable, "-c", code, cwd=ROOT).stdout
     assert "error: the end" in out
     assert int(out.split()[-1]) < 100e6 / 1024
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ERROR: HTTP error 403 while getting https://me:SECRET@example.invalid/a.whl?sig=SECRET",
+        "fatal: unable to access 'https://\x1b[1mSECRET\x1b[0m@example.invalid/a.git/': 403",
+        "OSError: Max retries exceeded with url: /a.whl?token=SECRET (Caused by a timeout)",
+        "error: cannot fetch https://me:" + "SECRET" * 1000 + "@example.invalid/a.whl",
+    ],
+    ids=["pip", "coloured", "path-only", "long"],
+)
+def test_a_urls_credentials_are_not_repeated(line):
+    text = explained(io.BytesIO(f"{line}\n".encode()))
+    assert ("/a." in text, "SECRET" in text) == (True, False)

@@ -9,6 +9,7 @@ from typing import BinaryIO
 from recipe_gen.commands.explain import lines
 from recipe_gen.commands.explain.lines import Rank
 from recipe_gen.errors import InputError
+from recipe_gen.urls import hide_credentials
 
 _BLOCK = 2**20
 _LINE = 2000  # characters kept from each end of a longer line
@@ -16,8 +17,9 @@ _BEFORE, _AFTER = 12, 80  # lines of context; CMake quotes a whole run of nvcc
 _KEPT = 8  # errors of each rank
 _LAST = 30  # lines at the end of a log, of which any may be a message
 
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _DECORATION = re.compile(
-    r"\x1b\[[0-9;?]*[A-Za-z]|##\[error\]"
+    rf"{_COLOUR.pattern}|##\[error\]"
     # A CI's job and step, its timestamp, and its mark for the stream
     r"|^(?:[^\t]{0,80}\t[^\t]{0,80}\t)?\ufeff?\[?\d{4}-\d\d-\d\dT[\d:.]+Z\]? ?(?:\d\d[OE]\+? ?)?"
 )
@@ -28,6 +30,8 @@ _MARGIN = re.compile(
     r"(?:\(\w+ pid=\d+[^)]{0,40}\) ?)?(?:ERROR [\d-]+ [\d:.]+ \[?[\w./]+:\d+\] ?)?"
     r"(?:E(?=   )|\d+>)?"
 )
+_PATH_OF_URL = re.compile(r"(?<= url: )/\S*")  # urllib3 names the host apart from the rest
+_ANY_HOST = "https://host"
 _IN_A_PATH = re.compile(rb"error(?=\w{0,40}(?:\.[a-z]|/))")
 _PLACEHOLDER = re.compile(r"(?<![^\s'\"=:(])(-[IL])?/[^\s'\"]{0,400}?_placehold\w*")
 
@@ -41,10 +45,21 @@ class Error:
     after: list[str] = field(default_factory=list)
 
 
+def _without_credentials(line: str) -> str:
+    def public_path(match: re.Match[str]) -> str:
+        return hide_credentials(_ANY_HOST + match[0]).removeprefix(_ANY_HOST)
+
+    if "://" in line:
+        line = hide_credentials(_COLOUR.sub("", line))
+    return _PATH_OF_URL.sub(public_path, line) if " url: /" in line else line
+
+
 def clean(raw: bytes) -> str:
-    if len(raw) > 2 * _LINE:
-        raw = raw[:_LINE] + b" ... " + raw[-_LINE:]
-    line = _MARGIN.sub("", _DECORATION.sub("", raw.decode(errors="replace")).lstrip("\ufeff"))
+    # Credentials go first: a URL that has been cut in two is no longer recognised.
+    line = _without_credentials(raw.decode(errors="replace"))
+    if len(line) > 2 * _LINE:
+        line = f"{line[:_LINE]} ... {line[-_LINE:]}"
+    line = _MARGIN.sub("", _DECORATION.sub("", line).lstrip("\ufeff"))
     line = line.replace("\u2018", "'").replace("\u2019", "'")  # quotes follow the locale
     line = line.replace("\u201c", '"').replace("\u201d", '"')
     return (_PLACEHOLDER.sub(r"\1$PREFIX", line) if "_placehold" in line else line).rstrip()
