@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
 from debian import arfile
 from recipe_gen import limits
 from recipe_gen.errors import InputError
@@ -23,17 +21,33 @@ ELF, PE = b"\x7fELF", b"MZ"
 Member = tuple[str, IO[bytes] | str | None]
 _Listing = Iterator[tuple[Member, str, int]]
 
+
+@contextlib.contextmanager
+def _open_zstd(packed: Any) -> Iterator[IO[bytes]]:
+    try:
+        import zstandard
+    except ImportError:
+        raise InputError(
+            "this package is packed with zstd. Install the Python package zstandard."
+        ) from None
+    try:
+        with zstandard.open(packed) as stream:
+            yield stream
+    except zstandard.ZstdError as error:
+        raise ValueError(error) from None
+
+
 _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".bz2": bz2.open,
     ".gz": gzip.open,
     ".xz": lzma.open,
-    ".zst": zstandard.open,
+    ".zst": _open_zstd,
     ".tar": contextlib.nullcontext,
 }
 _DAMAGE = (
     *(EOFError, OSError, ValueError, NotImplementedError, RuntimeError),
     *(tarfile.TarError, zipfile.BadZipFile, arfile.ArError),
-    *(zlib.error, lzma.LZMAError, zstandard.ZstdError),
+    *(zlib.error, lzma.LZMAError),
 )
 
 
@@ -118,6 +132,10 @@ _READERS = {".conda": _zip, ".tar.bz2": _tarball, ".whl": _zip, ".deb": _deb}
 def _reader(path: Path) -> Callable[[Path], _Listing]:
     by_name = (reader for end, reader in _READERS.items() if path.name.lower().endswith(end))
     return _folder if path.is_dir() else next(by_name, _library)
+
+
+def has_package_suffix(name: str) -> bool:
+    return name.lower().endswith(tuple(_READERS))
 
 
 def is_library(path: Path) -> bool:

@@ -1,12 +1,15 @@
 """The GPU code in a library, and in the loose files beside it."""
 
 import collections
+import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from recipe_gen.binaries import linking
 from recipe_gen.carried.archs import is_ptx
 from recipe_gen.carried.forcing import OWN_ARCHS
 from recipe_gen.carried.op_test import bundle, fatbin, kernels, units
@@ -16,6 +19,8 @@ from recipe_gen.carried.op_test.units import Unit
 LOOSE = re.compile(r"(?is).*\.(cubin|ptx|fatbin|hsaco|co)")
 _MAX_LOOSE = 2**28  # bytes of a cubin or PTX file that are read
 _BLOCK = 2**20
+STATIC_LIBRARY = b"!<arch>\n"
+_MEMBER_HEADER, _MEMBER_SIZE = 60, slice(48, 58)  # its length, and where it has the size
 
 
 class Loose(NamedTuple):
@@ -37,14 +42,45 @@ def own_archs(path: Path) -> list[frozenset[str]]:
     return [frozenset(text.split()) for text in lists]
 
 
-def is_in_archive(data: IO[bytes]) -> bool:
-    """Whether a static library has any. Its kernels are judged once they are linked."""
+def has_own_archs(path: Path) -> bool:
+    """Whether there is any such source file in it. This also reads a static library."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(OWN_ARCHS.encode()) >= 0
+
+
+def _is_in_archive(data: IO[bytes]) -> bool:
+    """Whether a static library has any GPU code."""
     tail = b""
     while block := data.read(_BLOCK):
         if re.search(rb"\.(nv|hip)_fatbin\0|__nv_relfatbin\0", tail + block):
             return True
         tail = block[-16:]
     return False
+
+
+def _archive_members(file: IO[bytes]) -> Iterator[bytes]:
+    """python-debian's reader of this format refuses the table of long names that GNU ar writes."""
+    file.seek(len(STATIC_LIBRARY))
+    while header := file.read(_MEMBER_HEADER):
+        size = int(header[_MEMBER_SIZE])
+        content = file.read(max(size, 0))
+        if len(content) != size:
+            raise ValueError("a member ends past the end of the file")
+        yield content
+        file.read(size % 2)  # members start at even places
+
+
+def in_static_library(path: Path) -> list[Unit]:
+    found: list[Unit] = []
+    with path.open("rb") as file, tempfile.TemporaryDirectory() as scratch:
+        if file.read(len(STATIC_LIBRARY)) != STATIC_LIBRARY or not _is_in_archive(file):
+            return []
+        member_path = Path(scratch, "member.o")
+        for content in _archive_members(file):
+            if content.startswith(linking.MAGIC):
+                member_path.write_bytes(content)
+                found += in_library(member_path)
+    return found
 
 
 def in_loose_file(path: Path) -> list[Unit] | None:

@@ -31,6 +31,7 @@ _DT_NEEDED, _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ
     *range(4, 9),
 )
 _DT_STRSZ, _DT_SONAME, _DT_RPATH, _DT_JMPREL, _DT_RUNPATH = 10, 14, 15, 23, 29
+_DT_RELR = 36
 _DT_GNU_HASH, _DT_VERSYM, _DT_FLAGS_1 = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFB
 _DT_VERDEF, _DT_VERNEED = 0x6FFFFFFC, 0x6FFFFFFE
 _TABLES = (_DT_HASH, _DT_STRTAB, _DT_RELA, _DT_JMPREL, _DT_GNU_HASH, _DT_VERSYM)
@@ -68,6 +69,7 @@ class Linking:
     is_dynamic: bool = False  # not an object file, a static program or debugging data
     is_program: bool = False
     refuses_dlopen: bool = False
+    has_packed_relocations: bool = False
     soname: str = ""
     needed: list[str] = field(default_factory=list)
     rpath: list[str] = field(default_factory=list)
@@ -241,6 +243,7 @@ def _parse(data: mmap.mmap) -> Linking:
         is_dynamic=True,
         is_program=linking.is_program or bool(flags & _DF_1_PIE),
         refuses_dlopen=bool(flags & _DF_1_NOOPEN),
+        has_packed_relocations=_DT_RELR in tables.tags,
         soname="".join(tables.file_names(_DT_SONAME)),
         needed=tables.file_names(_DT_NEEDED),
         rpath=tables.folders(_DT_RPATH),

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from recipe_gen.binaries import needs
 from recipe_gen.binaries.needs import Need
 
@@ -27,6 +29,8 @@ _MACHINES = {
     "win-aarch64": r"win.arm64",
 }
 _OLD_MANYLINUX = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
+ABI3 = "abi3"
+ANY_PYTHON = "every Python 3"
 Needs = Mapping[str, list[Need]]  # by name
 Floor = tuple[tuple[int, int], str]  # a release of glibc, and the words that promise it
 
@@ -43,9 +47,14 @@ class Metadata:
     extras: Needs = field(default_factory=dict)  # what a wheel installs only on request
     machines: frozenset[str] = frozenset()  # the processors that it is for, if it says
     glibc: Floor | None = None  # the oldest that it may be installed with
-    python: str = ""  # the one Python that it is for, like 3.12 or 3.13t, or abi3
+    python: str = (
+        ""  # the one Python that it is for, like 3.12 or 3.13t, or else ABI3 or ANY_PYTHON
+    )
+    name: str = ""
+    version: str = ""
+    is_pure: bool = False  # it says that it installs on every platform
+    has_abi_tag: bool = False  # a wheel whose tag says that it holds extension modules
     # Only of conda packages:
-    name: str | None = None
     platform: str = ""
     is_for_jetson: bool = False
     recorded: str = ""  # the targets that its build wrote into it
@@ -88,6 +97,34 @@ def _python(abis: Iterable[str]) -> str:
     return found.pop() if len(found) == 1 and re.match(r"3\.|abi3$", min(found)) else ""
 
 
+def _only_python(requirements: list[Need]) -> str:
+    """Like 3.12, if they admit no other."""
+    admitted = needs.series(requirements)
+    return "{}.{}".format(*admitted[0]) if len(admitted) == 1 else ""
+
+
+def _conda_python(index: Mapping[str, Any], depends: Needs) -> str:
+    pinned = _python(need.build for need in depends.get("python_abi", []))
+    pinned = pinned or _only_python(depends.get("python", []))
+    if pinned:
+        return pinned
+    # CEP 20: an abi3 package is `noarch: python`, in a platform's subdir.
+    if index.get("noarch") == "python" or "_python_abi3_support" in depends:
+        return ANY_PYTHON if index.get("subdir") == "noarch" else ABI3
+    return ""
+
+
+def _wheel_python(tags: list[str], requires_python: str) -> str:
+    """From tags like cp312-cp312-linux_x86_64."""
+    parts = [tag.strip().split("-") for tag in tags if tag.count("-") == 2]
+    if {abi for _, abi, _ in parts} != {"none"}:
+        return _python(abi for _, abi, _ in parts)
+    interpreters = [name for names, _, _ in parts for name in names.split(".")]
+    if "py3" not in interpreters:
+        return _python(interpreters)
+    return _only_python([Need("python", requires_python)]) or ANY_PYTHON
+
+
 def _claim(label: str, depends: Needs) -> str | None:
     if re.search(r"(?<![a-z])(cuda|cu\d\d|rocm)", label):
         return f'its name, "{label}"'
@@ -114,8 +151,10 @@ def _conda(texts: Mapping[str, str]) -> Metadata:
         json.loads(expected),
         machines=_machines(str(index.get("subdir", ""))),
         glibc=_needed_glibc(depends, "__glibc"),
-        python=_python(need.build for need in depends.get("python_abi", [])),
+        python=_conda_python(index, depends),
         name=index["name"],
+        version=str(index["version"]),
+        is_pure=index.get("subdir") == "noarch",
         platform=str(index.get("subdir", "")),
         is_for_jetson=any("tegra" in need.build for need in depends.get("arm-variant", [])),
         recorded=next((text for name, text in texts.items() if name.endswith(".archs")), ""),
@@ -129,9 +168,9 @@ def _wheel(texts: Mapping[str, str], folder: str, file_name: str) -> Metadata:
     named = re.findall(r"-([^-]+-[^-]+-[^-]+)\.whl$", file_name)
     platforms = [p for tag in named + written for p in tag.strip().split("-")[-1].split(".")]
     machines = _machines(*platforms)
-    python = _python(abi for tag in named or written for abi in tag.split("-")[1:2])
+    python = _wheel_python(named or written, fields.get("Requires-Python", ""))
     machine = min(machines) if len(machines) == 1 else ""
-    release = "" if python == "abi3" else python.rstrip("t")
+    release = "" if python in (ABI3, ANY_PYTHON) else python.rstrip("t")
     lines = fields.get_all("Requires-Dist", [])
     listed = [need for line in lines if (need := needs.of_wheel(line, machine, release))]
     depends = _by_name(need for need in listed if not need.is_optional)
@@ -145,6 +184,10 @@ def _wheel(texts: Mapping[str, str], folder: str, file_name: str) -> Metadata:
         machines=machines,
         glibc=min(filter(None, map(_tagged_glibc, platforms)), default=None),
         python=python,
+        name=canonicalize_name(fields.get("Name", "")),
+        version=fields.get("Version", ""),
+        is_pure=set(platforms) == {"any"},
+        has_abi_tag=any(re.search(r"-(cp3\w+|abi3)-", tag) for tag in named or written),
     )
 
 
@@ -164,6 +207,9 @@ def _deb(text: str) -> Metadata:
         is_split=True,
         machines=_machines(fields.get("Architecture", "")),
         glibc=_needed_glibc(depends, "libc6"),
+        name=fields["Package"],
+        version=fields["Version"],
+        is_pure=fields.get("Architecture") == "all",
     )
 
 

@@ -34,7 +34,7 @@ def _is_built(manifest: Manifest, module: Module, variant: Variant) -> bool:
     return switch.value.lower() not in _OFF
 
 
-def _forms(module: Module, variant: Variant) -> Iterator[Module]:
+def forms(module: Module, variant: Variant) -> Iterator[Module]:
     """{backend} stands for cpu, which a GPU build has too, and for the variant's own backend."""
     if "{backend}" not in module.name:
         yield module
@@ -61,7 +61,7 @@ def of(manifest: Manifest, variant: Variant) -> tuple[Module, ...]:
     built = (m for m in manifest.modules if not m.left_out and _is_built(manifest, m, variant))
     owner = {"output": manifest.package.name} if manifest.outputs else {}
     owned = (module if module.output else module.model_copy(update=owner) for module in built)
-    found = tuple(form for module in owned for form in _forms(module, variant))
+    found = tuple(form for module in owned for form in forms(module, variant))
     names = {module.name for module in found}
     for module in found:
         if unknown := set(module.loads_after) - names:

@@ -142,8 +142,9 @@ def test_loose_files_are_read_and_count_together(audit, build, tmp_path):
     build(text, "sm_75", "p/k75.cubin", "-cubin")
     (folder / "empty.ptx").touch()
     report = audit(folder, "--arch", "8.0 9.0")
-    assert found(report) == [("missing-arch", "error", "k")]
-    assert any("empty.ptx" in sentence for sentence in report["not_checked"])
+    assert found(report) == [("missing-arch", "error", "k"), ("unreadable-code", "error")]
+    assert any("empty.ptx" in sentence for sentence in audit(folder)["not_checked"])
+    (folder / "empty.ptx").unlink()
     build(text, "sm_80", "p/k80.cubin", "-cubin")
     build(text, "compute_90", "p/k.PTX", "-ptx")
     assert found(audit(folder, "--arch", "8.0 9.0")) == [("ptx-only", "warning", "k")]
@@ -153,9 +154,10 @@ def test_loose_files_are_read_and_count_together(audit, build, tmp_path):
     assert found(audit(fatbin, "--arch", "9.0")) == [("missing-arch", "error", "k")]
 
 
-def test_a_static_library_is_listed_as_not_checked(audit, build):
+def test_a_static_library_is_judged(audit, build):
     archive = build("__global__ void k(int* x) { *x = 1; }", "sm_75", "p/libk.a", "-lib")
-    assert any("libk.a" in line for line in audit(archive.parent, "--arch", "8.0")["not_checked"])
+    assert found(audit(archive.parent, "--arch", "7.5")) == []
+    assert found(audit(archive.parent, "--arch", "8.0")) == [("missing-arch", "error", "k")]
 
 
 def test_against_an_older_build(audit, build):

@@ -1,8 +1,13 @@
 """The files of an environment as they would be with the package installed. Nothing is written."""
 
+import contextlib
+import importlib.metadata
+import json
 import os
 import re
 from pathlib import Path, PurePosixPath
+
+from packaging.utils import canonicalize_name
 
 from recipe_gen.binaries import linking
 from recipe_gen.binaries.facts import Package
@@ -49,6 +54,22 @@ def _base_sites(root: Path) -> list[Path]:
     return []
 
 
+def _installed_files(package: Package, root: Path) -> set[str]:
+    """Those of the package's installed release, which an installer would remove first."""
+    about, paths = package.metadata, []
+    if about and about.kind == "conda":
+        for record in root.glob("conda-meta/*.json"):
+            if record.stem.rsplit("-", 2)[0] == about.name:
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    paths += [root / name for name in json.loads(record.read_bytes())["files"]]
+    elif about and about.kind == "wheel":
+        for info in (info for site in _sites(root) for info in site.glob("*.dist-info")):
+            if canonicalize_name(info.name.partition("-")[0]) == about.name:
+                files = importlib.metadata.PathDistribution(info).files or ()
+                paths += [info.parent / file for file in files]
+    return set(map(os.path.normpath, paths))
+
+
 class Environment:
     """With no root, it holds the package and nothing else."""
 
@@ -58,6 +79,7 @@ class Environment:
         self.python: str | None = None  # the interpreter's real file
         self.sites = [f"{self.root}/lib/python3/site-packages"]
         self._cached: list[str] = []
+        self._replaced = _installed_files(package, Path(self.root)) if root else set()
         if root:
             self._survey(Path(self.root))
         # With no Python to say where libraries are, the environment is taken for a system's root.
@@ -117,6 +139,8 @@ class Environment:
         while waiting and followed <= _MOST_LINKS:
             here = os.path.normpath(os.path.join(done, waiting.pop()))
             is_own = here in self.names or here in self._folders
+            if here in self._replaced and not is_own:
+                return None
             if here in self._links or (not is_own and self.is_real and os.path.islink(here)):
                 target = self._links.get(here) or os.readlink(here)
                 done = "/" if target.startswith("/") else done

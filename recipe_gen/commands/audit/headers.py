@@ -1,19 +1,24 @@
 """What in a file's headers or its name stops the loader or Python, whatever is installed."""
 
+import collections
 import re
 from collections.abc import Iterator
 
 from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
+from recipe_gen.binaries.metadata import ABI3, ANY_PYTHON
 from recipe_gen.commands.audit import environment, libraries
 from recipe_gen.commands.audit.finding import Finding, some
-from recipe_gen.commands.audit.promises import Promises, is_module
+from recipe_gen.commands.audit.promises import Promises
 
 _PAGE, _LARGE_PAGE = 2**12, 2**16
 _CHECKS_ONLY_PAGES = (2, 35)  # an older glibc holds a segment to the alignment that it declares
 _LINUX_ABIS = (0, 3)  # System V and GNU
 _LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 _MACHINE_IN_PATH = re.compile(r"aarch64|arm64|sbsa|armv8|x86.64|x64|amd64|ppc64|riscv|linux")
+_MUSL = re.compile(r"libc\.so|(libc\.|ld-)musl-\w+\.so\.1")
+_LIBPYTHON = re.compile(r"libpython(?P<release>3\.\d+t?)")
+_PYTHONS_FOLDER = re.compile(r"lib/python(?P<release>3\.\d+t?)/site-packages/")
 _TAGGED = re.compile(
     r"(?P<path>.*?)(\.abi3\.so|\.pyd|\.cp(ython-)?3(?P<minor>\d+t?)[dm]*"
     r"((-(?P<machine>\w+)-linux-\w+)?\.so|-win_\w+\.pyd))"
@@ -75,6 +80,14 @@ def wrong_platform(package: Package, promises: Promises) -> Iterator[Finding]:
                 'Everyone: the loader passes over it, and says "No such file or directory".',
                 "Build it with the compiler for the package's platform.",
             )
+        musl = [name for name in binary.needed if _MUSL.fullmatch(name)]
+        if musl and package.metadata and package.metadata.glibc and "musl" not in binary.name:
+            yield Finding(
+                binary.name,
+                f"It needs musl's {musl[0]}, but {package.metadata.glibc[1]} promises glibc.",
+                "Everyone: it does not load.",
+                "Build it against glibc, or tag the wheel musllinux.",
+            )
 
 
 def _refusals(binary: Binary) -> Iterator[tuple[str, str]]:
@@ -102,7 +115,7 @@ def not_loadable(package: Package, promises: Promises) -> Iterator[Finding]:
 
 
 def _entry_point(binary: Binary, package: Package, promises: Promises) -> Iterator[Finding]:
-    declared = [module for module in promises.modules if is_module(binary, module, package)]
+    declared = promises.modules.matching(binary, package)
     is_imported = any(module.load == "import" and not module.file for module in declared)
     if not (is_imported or (_TAGGED.fullmatch(binary.name) and not declared)):
         return
@@ -133,16 +146,47 @@ def _pythons(package: Package, promises: Promises) -> dict[str, str]:
 
 def _serves(minors: set[str | None], python: str) -> bool:
     """A package may hold the same module once for each Python. None stands for abi3."""
-    is_for_many = python == "abi3" and len(minors) > 1
+    is_for_many = python in (ABI3, ANY_PYTHON) and len(minors) > 1
     return None in minors or python.removeprefix("3.") in minors or is_for_many
+
+
+def _other_pythons_needs(binary: Binary, package: Package) -> Iterator[Finding]:
+    """What ties a module to one Python, although its name suits them all."""
+    python = package.metadata.python if package.metadata else ""
+    if not python:
+        return
+    for library in binary.needed:
+        linked = _LIBPYTHON.match(library)
+        if linked and linked["release"] != python:
+            yield Finding(
+                binary.name,
+                f"It needs {library}, but the package is for {python}.",
+                f"Users of any Python but {linked['release']}: it does not load, or crashes.",
+                "Do not link libpython. The interpreter supplies its symbols.",
+            )
+    folder = _PYTHONS_FOLDER.match(binary.name)
+    if folder and python in (ABI3, ANY_PYTHON):
+        yield Finding(
+            binary.name,
+            f"It is installed for Python {folder['release']}, but the package is for {python}.",
+            f"Users of any Python but {folder['release']}: `import` does not find it.",
+            "Keep it under site-packages/, as the builders do with `python_version_independent`.",
+        )
 
 
 def unimportable_module(package: Package, promises: Promises) -> Iterator[Finding]:
     pythons = _pythons(package, promises)
     tags = {b.name: tag for b in package.binaries if (tag := _TAGGED.fullmatch(b.name))}
+    minors_by_module = collections.defaultdict(set)
+    for match in tags.values():
+        minors_by_module[match["path"]].add(match["minor"])
     for binary in libraries.loadable(package):
         yield from _entry_point(binary, package, promises)
-        if not (binary.is_python_module and (tag := tags.get(binary.name)) and tag["minor"]):
+        if not binary.is_python_module:
+            continue
+        tag = tags.get(binary.name)
+        if not (tag and tag["minor"]):
+            yield from _other_pythons_needs(binary, package)
             continue
         if tag["machine"] in ("x86_64", "aarch64") and tag["machine"] != binary.linking.machine:
             yield Finding(
@@ -151,7 +195,7 @@ def unimportable_module(package: Package, promises: Promises) -> Iterator[Findin
                 "Everyone: Python does not find it.",
                 "In a cross build, take the suffix from the target's Python.",
             )
-        minors = {other["minor"] for other in tags.values() if other["path"] == tag["path"]}
+        minors = minors_by_module[tag["path"]]
         if unmet := [words for python, words in pythons.items() if not _serves(minors, python)]:
             yield Finding(
                 binary.name,

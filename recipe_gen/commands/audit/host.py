@@ -6,7 +6,17 @@ from pathlib import PurePosixPath
 
 from recipe_gen.binaries import needs
 from recipe_gen.binaries.facts import Package
-from recipe_gen.commands.audit import calls, headers, libraries, pins, releases, resolving, windows
+from recipe_gen.commands.audit import (
+    bundling,
+    calls,
+    glibc,
+    headers,
+    libraries,
+    pins,
+    releases,
+    resolving,
+    windows,
+)
 from recipe_gen.commands.audit.finding import Finding
 from recipe_gen.commands.audit.promises import Promises
 
@@ -97,7 +107,9 @@ RULES = (
     calls.unlinked_library,
     calls.no_device_link,
     releases.wrong_cuda_runtime,
-    releases.glibc_floor,
+    glibc.glibc_floor,
+    glibc.libstdcxx_floor,
+    bundling.bundled_system_library,
     headers.executable_stack,
     headers.misaligned_segment,
     headers.wrong_platform,

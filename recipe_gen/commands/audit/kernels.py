@@ -14,10 +14,11 @@ from recipe_gen.carried.op_test.promises import narrowed
 from recipe_gen.carried.op_test.units import Unit
 from recipe_gen.commands.audit import coverage
 from recipe_gen.commands.audit.finding import Finding, Unchecked, some
-from recipe_gen.commands.audit.promises import Promises, dispatched, is_module, modules_of
+from recipe_gen.commands.audit.promises import Promises, dispatched
 
 CPU_BUILD = "Everyone with a GPU: the ops fail, or quietly run on the CPU."
 FORCE_CUDA = "Set the project's switch for a GPU build. `recipe-gen init` finds it."
+_AMD_FILES = (".hsaco", ".co")  # loose GPU code, for which there is no reader
 _FORCE_ARCHS = "Build under `recipe-gen exec`, or with `compilers` in `forcing.parts`."
 _GUARD = (
     "Look for `#if __CUDA_ARCH__` around them. Give them code for those archs, or ask for others. "
@@ -99,7 +100,7 @@ def findings(package: Package, promises: Promises) -> Iterator[tuple[str, Findin
     """With each its rule."""
     for holder in package.holders:
         binary = holder if isinstance(holder, Binary) else None
-        own = modules_of(binary, package, promises) if binary else []
+        own = promises.modules.matching(binary, package) if binary else []
         mixed = any(module.mixed_archs for module in own)
         targets = narrowed(list(promises.targets), own[0].archs if own else None)
         units = coverage.for_vendor(holder.fatbins, targets[0]) if targets else []
@@ -119,36 +120,60 @@ def findings(package: Package, promises: Promises) -> Iterator[tuple[str, Findin
 RULE_NAMES = tuple(dict.fromkeys(about.rule for about in _KINDS.values()))
 
 
-def no_device_code(package: Package, promises: Promises) -> Iterator[Finding | Unchecked]:
+def _unreadable(name: str, evidence: str, is_required: bool) -> Finding | Unchecked:
+    if not is_required:
+        return Unchecked(f"{name}. {evidence}")
+    return Finding(
+        name,
+        evidence,
+        "Perhaps users of any promised GPU: the promise cannot be checked.",
+        "Check the file in another way, and waive this finding.",
+    )
+
+
+def unreadable_code(package: Package, promises: Promises) -> Iterator[Finding | Unchecked]:
+    """Where archs are promised, code that cannot be held to them is a failure."""
+    for name in package.unread:
+        is_for_amd = name.lower().endswith(_AMD_FILES)
+        is_promised = any(coverage.is_amd(target) == is_for_amd for target in promises.targets)
+        yield _unreadable(name, "It is named like GPU code, and cannot be read.", is_promised)
+    is_promised = not all(map(coverage.is_amd, promises.targets))
+    for holder in package.holders:
+        if any(None in unit.images.values() for unit in coverage.for_vendor(holder.fatbins, "sm_")):
+            modules = (
+                promises.modules.matching(holder, package) if isinstance(holder, Binary) else []
+            )
+            needs_only_archs = any(module.mixed_archs for module in modules)
+            evidence = (
+                "Some of its kernels are packed in an unknown way. Only their archs are read."
+            )
+            yield _unreadable(holder.name, evidence, is_promised and not needs_only_archs)
+
+
+def no_device_code(package: Package, promises: Promises) -> Iterator[Finding]:
     def has_code(units: Sequence[Unit]) -> bool:
         return bool(coverage.for_vendor(units, promises.targets[0]) if promises.targets else units)
 
-    if package.unread:
-        yield Unchecked(f"GPU code that may be in {some(package.unread)}, which cannot be read.")
-    holders = package.holders
-    nvidia = [(h.name, unit) for h in holders for unit in coverage.for_vendor(h.fatbins, "sm_")]
-    if packed := list({name: 0 for name, unit in nvidia if None in unit.images.values()}):
-        yield Unchecked(f"some kernels of {some(packed)}: they are packed in an unknown way.")
     if not promises.gpu_claim:
         return
-    # Those of AMD's loose files cannot be read, and a static library may hold anything.
-    for_amd = not promises.targets or coverage.is_amd(promises.targets[0])
-    may_hold = (".a", *((".hsaco", ".co") if for_amd else ()))
-    users = [module for module in promises.modules if module.uses_cuda]
-    for binary in (b for m in users for b in package.binaries if is_module(b, m, package)):
-        words = "\n".join([*binary.needed, binary.strings, binary.symbols])
-        if not (binary.fatbins or USES_CUDA.search(words.encode())):
-            evidence = "It names none of CUDA's libraries, but is declared with `uses-cuda`."
-            yield Finding(binary.name, evidence, CPU_BUILD, FORCE_CUDA)
-    if users and not any(module.device_code for module in promises.modules):
+    declared = list(promises.modules.pairs(package))
+    for binary, module in declared:
+        if module.uses_cuda and not binary.fatbins:
+            words = "\n".join([*binary.needed, binary.strings, binary.symbols])
+            if not USES_CUDA.search(words.encode()):
+                evidence = "It names none of CUDA's libraries, but is declared with `uses-cuda`."
+                yield Finding(binary.name, evidence, CPU_BUILD, FORCE_CUDA)
+    uses_cuda = any(module.uses_cuda for module in promises.modules)
+    if uses_cuda and not any(module.device_code for module in promises.modules):
         return
-    if any(has_code(holder.fatbins) for holder in holders):
-        for module in (module for module in promises.modules if module.device_code):
-            for binary in package.binaries:
-                if is_module(binary, module, package) and not has_code(binary.fatbins):
-                    evidence = f"It holds no GPU code, but {module.name} is declared with some."
-                    yield Finding(binary.name, evidence, CPU_BUILD, FORCE_CUDA)
-    elif not any(name.endswith(may_hold) for name in package.unread):
-        kind = " for those GPUs" * any(holder.fatbins for holder in holders)
+    may_be_for_amd = not promises.targets or coverage.is_amd(promises.targets[0])
+    has_amd_files = any(name.lower().endswith(_AMD_FILES) for name in package.unread)
+    if any(has_code(holder.fatbins) for holder in package.holders):
+        for binary, module in declared:
+            if module.device_code and not has_code(binary.fatbins):
+                evidence = f"It holds no GPU code, but {module.name} is declared with some."
+                yield Finding(binary.name, evidence, CPU_BUILD, FORCE_CUDA)
+    elif not (may_be_for_amd and has_amd_files):
+        kind = " for those GPUs" if any(holder.fatbins for holder in package.holders) else ""
         evidence = f"No file holds GPU code{kind}, but {promises.gpu_claim} promises some."
         yield Finding(package.title, evidence, CPU_BUILD, FORCE_CUDA)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import fnmatch
+import collections
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
 from recipe_gen.binaries.metadata import Metadata
 from recipe_gen.carried.op_test import promises as op_test
+from recipe_gen.commands.audit.declared import DeclaredModules
 from recipe_gen.errors import InputError
 from recipe_gen.model import archs, toolkits
+from recipe_gen.urls import hide_credentials
 
 if TYPE_CHECKING:  # the manifest's model takes as long to load as a package does to read
     from recipe_gen.model.manifest import Manifest, Module
@@ -25,27 +26,14 @@ _TARGET = re.compile(r"(?:sm|compute)_\d{2,3}[af]?")
 class Promises(NamedTuple):
     gpu_claim: str | None = None  # what says that it holds GPU code
     targets: Sequence[str] = ()  # like sm_90, compute_90 and gfx90a
-    modules: Sequence[Module] = ()
+    modules: DeclaredModules = DeclaredModules()
     missing_libraries: Sequence[str] = ()  # patterns for those that it may need and not get
     is_one_of_several: bool = False  # the GPU code may then be in another output of its recipe
     cuda: str | None = None  # the release that --cuda or its conda variant names
     prefix: Path | None = None  # an environment that it must load in
     old: Package | None = None  # an earlier build, of which it must lose nothing
     allows_own_archs: bool = False  # a file may keep to the archs that its own flags allow
-
-
-def is_module(binary: Binary, module: Module, package: Package) -> bool:
-    if module.file:
-        pattern = module.file.rpartition("/")[2] if package.is_library else module.file
-        return fnmatch.fnmatch(f"/{binary.name}", f"*/{pattern}") or fnmatch.fnmatch(
-            binary.name, f"*{pattern}.[0-9]*"
-        )
-    parts = module.name.split(".")[-1 if package.is_library else 0 :]
-    return bool(re.search(rf"(^|/){'/'.join(parts)}(\.[^/]+)?\.(so|pyd)$", binary.name))
-
-
-def modules_of(binary: Binary, package: Package, promises: Promises) -> list[Module]:
-    return [module for module in promises.modules if is_module(binary, module, package)]
+    must_be_examined: bool = False  # it fails if nothing in it can be judged
 
 
 def dispatched(modules: Sequence[Module]) -> list[str]:
@@ -76,7 +64,7 @@ def _own(about: Metadata | None) -> Promises:
         rows = op_test.modules(expected, label, about.name)
         return Promises(
             targets=_TARGET.findall(about.recorded if targets == op_test.RECORDED else targets),
-            modules=[
+            modules=DeclaredModules(
                 Module.model_validate(
                     {
                         k.replace("_", "-"): v
@@ -85,12 +73,13 @@ def _own(about: Metadata | None) -> Promises:
                     }
                 )
                 for row in rows
-            ],
+            ),
             missing_libraries=list(map(str, expected.get("missing_libraries", []))),
             is_one_of_several=any("output" in row for row in expected["modules"]),
         )
     except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(f"the package's expected.json is damaged: {error!r:.200}") from None
+        reason = hide_credentials(repr(error))[:200]
+        raise InputError(f"the package's expected.json is damaged: {reason}") from None
 
 
 def _candidates(
@@ -120,18 +109,28 @@ def _candidates(
     return found
 
 
+def _shared_modules(variants: list[Variant]) -> list[Module]:
+    shared = list(variants[0].modules) if variants else []
+    for variant in variants[1:]:
+        by_name = collections.defaultdict(list)
+        for module in variant.modules:
+            by_name[module.name].append(module)
+        shared = [module for module in shared if module in by_name[module.name]]
+    return shared
+
+
 def _declared(manifest: Manifest, about: Metadata | None, variants: list[Variant]) -> Promises:
     """What holds for every variant that the package may be."""
     recorded = _TARGET.findall(about.recorded) if about else []
     lists = [recorded if variant.follows_torch else variant.targets for variant in variants] or [[]]
-    modules = [
-        m for v in variants[:1] for m in v.modules if all(m in other.modules for other in variants)
-    ]
+    modules = _shared_modules(variants)
     is_output = bool(about and about.kind == "conda" and manifest.outputs)
     builds = (output.build for output in manifest.every_output())
     return Promises(
         targets=[target for target in lists[0] if all(target in other for other in lists)],
-        modules=[m for m in modules if not (about and is_output) or m.output == about.name],
+        modules=DeclaredModules(
+            m for m in modules if not (about and is_output) or m.output == about.name
+        ),
         missing_libraries=[entry.value for build in builds for entry in build.missing_libraries],
         is_one_of_several=is_output,
     )
@@ -171,9 +170,9 @@ def gather(
     if arch is not None:
         targets, claim = _asked(arch), claim or "--arch"
     if claim and about and about.is_split:  # the rest may be in the CPU package
-        modules = [module for module in modules if module.device_code]
+        modules = DeclaredModules(module for module in modules if module.device_code)
     if package.is_library:
-        modules = [m for m in modules if any(is_module(b, m, package) for b in package.binaries)]
+        modules = DeclaredModules(module for _, module in modules.pairs(package))
     return promised._replace(
         cuda=cuda if claim else None,
         gpu_claim=claim,

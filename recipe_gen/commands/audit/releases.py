@@ -1,4 +1,4 @@
-"""Whether the releases of CUDA and glibc that a library needs are those that were promised."""
+"""Whether the release of CUDA that a library needs is the one that was promised."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,6 @@ _LABEL = re.compile(r"(?<![a-z])(?:cu|cuda[_-]?|libcudart|cuda-cudart-)(1\d)")
 _FOLLOWS_CUDA = re.compile(
     r"cuda-(version|toolkit|cudart)|cudatoolkit|(nvidia|pytorch)-cuda(-runtime)?"
 )
-_GLIBC_MARKS = {"GLIBC_ABI_DT_RELR": (2, 36)}  # versions that stand for a feature of the loader
 
 
 def _labelled(text: str) -> set[int]:
@@ -91,38 +90,3 @@ def wrong_cuda_runtime(package: Package, promises: Promises) -> Iterator[Finding
         else:
             affects = "Users who pass it objects of the promised CUDA. It loads its bundled copy."
             yield Finding(binary.name, evidence, affects, cure, "warning")
-
-
-def _glibc_release(version: str) -> tuple[int, int]:
-    numbers = re.match(r"GLIBC_(\d{1,3})\.(\d{1,3})", version)
-    return (int(numbers[1]), int(numbers[2])) if numbers else _GLIBC_MARKS.get(version, (0, 0))
-
-
-def _glibc_versions(binary: Binary, own: set[str]) -> list[str]:
-    """The newest comes first."""
-    outside = (each for name, each in binary.linking.needed_versions.items() if name not in own)
-    versions = {version for each in outside for version in each if any(_glibc_release(version))}
-    return sorted(versions, key=lambda version: (_glibc_release(version), version), reverse=True)
-
-
-def glibc_floor(package: Package, promises: Promises) -> Iterator[Finding | Unchecked]:
-    own = libraries.file_names(package)
-    needed = [(binary, _glibc_versions(binary, own)) for binary in package.binaries]
-    if not (package.metadata and package.metadata.glibc):
-        if floors := [_glibc_release(versions[0]) for _, versions in needed if versions]:
-            major, minor = max(floors)
-            yield Unchecked(f"glibc: it needs {major}.{minor} or later, and no floor is promised.")
-        return
-    promised, words = package.metadata.glibc
-    for binary, versions in needed:
-        if not (late := [version for version in versions if _glibc_release(version) > promised]):
-            continue
-        symbols = [str(s) for v in late for s in binary.linking.imports if s.version == v]
-        floor, oldest = (f"{major}.{minor}" for major, minor in (_glibc_release(late[0]), promised))
-        yield Finding(
-            binary.name,
-            f"It needs glibc {floor}, for {some(symbols or late)}, but {words} promises {oldest}.",
-            f'Users with a glibc before {floor}: it installs, and then "{late[0]} not found".',
-            f"Build against glibc {oldest} (a manylinux image, or conda's sysroot), "
-            f"or promise {floor}.",
-        )

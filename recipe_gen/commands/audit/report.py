@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import fnmatch
 import os
+import posixpath
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,9 @@ from recipe_gen.binaries.elf import READS_AVX
 from recipe_gen.binaries.facts import Package
 from recipe_gen.binaries.gpu import Loose
 from recipe_gen.commands.audit import coverage, rules
-from recipe_gen.commands.audit.finding import Finding, Unchecked
-from recipe_gen.commands.audit.promises import Promises, dispatched, modules_of
+from recipe_gen.commands.audit.finding import Finding, Unchecked, counted
+from recipe_gen.commands.audit.promises import Promises, dispatched
+from recipe_gen.urls import hide_credentials
 
 if TYPE_CHECKING:
     from recipe_gen.model.manifest import Waiver
@@ -39,21 +41,40 @@ def _module(holder: Binary | Loose, gpus: list[str], excused: list[str]) -> dict
     }
 
 
+def _without_credentials(value: Any) -> Any:
+    """Any text from a package may hold a URL: a search path, a requirement, a listed file."""
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_credentials(item) for item in value]
+    return hide_credentials(value) if isinstance(value, str) else value
+
+
 def record(rule: str, finding: Finding, waivers: Sequence["Waiver"]) -> dict[str, Any]:
     fitting = (w for w in waivers if w.rule == rule and fnmatch.fnmatch(finding.file, w.file))
     reason = next((waiver.reason for waiver in fitting), None)
-    return {"rule": rule, **dataclasses.asdict(finding), "waived": reason}
+    return {"rule": rule, **_without_credentials(dataclasses.asdict(finding)), "waived": reason}
 
 
 def is_ok(findings: Sequence[dict[str, Any]]) -> bool:
     return not any(f["severity"] == "error" and not f["waived"] for f in findings)
 
 
+def _examined(package: Package) -> dict[str, int]:
+    return {
+        "packages": int(package.metadata is not None),
+        "files": sum(not name.endswith("/") for name in package.files),
+        "native_files": len(package.binaries),
+        "listed_files": len({path for each in package.file_lists for path in each.paths}),
+    }
+
+
 def build(package: Package, promises: Promises, waivers: Sequence["Waiver"]) -> Report:
     results = list(rules.judge(package, promises))
     findings = [record(rule, f, waivers) for rule, f in results if isinstance(f, Finding)]
     left = [result.sentence for _, result in results if isinstance(result, Unchecked)]
-    left = [text.removesuffix(" Pass --prefix." * package.is_for_windows) for text in left]
+    if package.is_for_windows:
+        left = [sentence.removesuffix(" Pass --prefix.") for sentence in left]
     units = [unit for holder in package.holders for unit in holder.fatbins]
     findings.sort(key=lambda finding: (bool(finding["waived"]), finding["severity"]))
     gpus = coverage.shown({target for unit in units for target in unit.images})
@@ -65,16 +86,50 @@ def build(package: Package, promises: Promises, waivers: Sequence["Waiver"]) -> 
     }
     return {
         "audit_version": VERSION,
-        "package": package.title,
+        "package": hide_credentials(package.title),
         "ok": is_ok(findings),
+        "examined": _examined(package),
         "promised_targets": promises.targets,
         "modules": [
-            _module(binary, gpus, dispatched(modules_of(binary, package, promises)))
+            _module(binary, gpus, dispatched(promises.modules.matching(binary, package)))
             for binary in package.binaries
         ],
         "loose_files": [_module(loose, gpus, []) for loose in package.loose],
         "findings": findings,
-        "not_checked": [what for what, holds in unchecked.items() if holds] + left,
+        "not_checked": [what for what, holds in unchecked.items() if holds]
+        + _without_credentials(left),
+    }
+
+
+def combine(title: str, reports: Mapping[str, Report]) -> Report:
+    """The report of a folder, from those of the packages in it, by their paths there."""
+
+    def gathered(key: str) -> list[dict[str, Any]]:
+        return [
+            entry | {"file": posixpath.normpath(f"{path}/{entry['file']}")}
+            for path, report in reports.items()
+            for entry in report[key]
+        ]
+
+    examined: collections.Counter[str] = collections.Counter()
+    for report in reports.values():
+        examined.update(report["examined"])
+    targets = (target for report in reports.values() for target in report["promised_targets"])
+    return {
+        "audit_version": VERSION,
+        "package": title,
+        "ok": all(report["ok"] for report in reports.values()),
+        "examined": dict(examined),
+        "promised_targets": list(dict.fromkeys(targets)),
+        "modules": gathered("modules"),
+        "loose_files": gathered("loose_files"),
+        "findings": gathered("findings"),
+        "not_checked": [
+            f"{path}: {sentence}"
+            for path, report in reports.items()
+            for sentence in report["not_checked"]
+        ],
+        "packages": [{"path": path, **report} for path, report in reports.items()],
     }
 
 
@@ -98,12 +153,28 @@ def _grid(report: Report) -> tuple[list[str], list[tuple[str, list[tuple[str, st
     return list(modules[0]["gpus"]) if modules else [], rows
 
 
+def _scope(report: Report) -> str:
+    examined = report["examined"]
+    files = f"{counted(examined['files'], 'file')}, {examined['native_files']} of them native"
+    if examined["packages"]:
+        files = f"{counted(examined['packages'], 'package')} with {files}"
+    if examined["listed_files"]:
+        return f"Examined {files}, against a list of {examined['listed_files']}."
+    return f"Examined {files}."
+
+
+def _heading(report: Report) -> str:
+    return f"{report['path']}: {report['package']}" if "path" in report else report["package"]
+
+
 def _summary(report: Report) -> str:
     kinds = ["waived" if f["waived"] else f["severity"] for f in report["findings"]]
     counts = {kind: kinds.count(kind) for kind in ("error", "warning", "waived")}
-    parts = [f"{n} {kind}{'s' * (n > 1 and kind != 'waived')}" for kind, n in counts.items() if n]
+    parts = [counted(counts[kind], kind) for kind in ("error", "warning") if counts[kind]]
+    if counts["waived"]:
+        parts.append(f"{counts['waived']} waived")
     with_code = sum(bool(module["fatbins"]) for module in report["modules"])
-    loose = ", and in loose files" * bool(report["loose_files"])
+    loose = ", and in loose files" if report["loose_files"] else ""
     verdict = ", ".join(parts) or "No findings"
     return f"GPU code in {with_code} of {len(report['modules'])} native files{loose}. {verdict}."
 
@@ -131,7 +202,7 @@ def paragraph(finding: dict[str, Any]) -> Iterator[str]:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield report["package"]
+    yield _heading(report)
     if report["promised_targets"]:
         yield f"Promised: {' '.join(report['promised_targets'])}"
     yield from _holdings(report)
@@ -145,6 +216,18 @@ def _lines(report: Report) -> Iterator[str]:
         yield from paragraph(finding)
     yield ""
     yield from (f"Not checked: {what}" for what in report["not_checked"])
+    yield _scope(report)
+    yield _summary(report)
+
+
+def _folder_lines(report: Report) -> Iterator[str]:
+    for package in report["packages"]:
+        yield from _lines(package)
+        yield ""
+    yield f"All of {report['package']}:"
+    for package in report["packages"]:
+        yield f"  {'ok' if package['ok'] else 'FAILED':6} {package['path']}"
+    yield _scope(report)
     yield _summary(report)
 
 
@@ -154,7 +237,18 @@ def printable(lines: Iterable[str]) -> str:
 
 
 def text(report: Report) -> str:
-    return printable(_lines(report))
+    return printable(_folder_lines(report) if "packages" in report else _lines(report))
+
+
+def _page_fields(report: Report) -> dict[str, Any]:
+    gpus, rows = _grid(report)
+    return report | {
+        "heading": _heading(report),
+        "summary": f"{_scope(report)} {_summary(report)}",
+        "holdings": _holdings(report),
+        "gpus": gpus,
+        "rows": rows,
+    }
 
 
 def page(report: Report) -> str:
@@ -162,6 +256,6 @@ def page(report: Report) -> str:
 
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    gpus, rows = _grid(report)
-    more = {"gpus": gpus, "rows": rows, "summary": _summary(report), "holdings": _holdings(report)}
-    return str(template.render(report | more))
+    parts = [_page_fields(package) for package in report.get("packages", [report])]
+    summary = f"{_scope(report)} {_summary(report)}"
+    return str(template.render(report, parts=parts, summary=summary))

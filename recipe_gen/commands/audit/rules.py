@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 
 from recipe_gen.binaries.binary import Binary
 from recipe_gen.binaries.facts import Package
-from recipe_gen.commands.audit import host, kernels, losses
+from recipe_gen.commands.audit import contents, host, kernels, losses
 from recipe_gen.commands.audit.finding import Finding, Unchecked, some
-from recipe_gen.commands.audit.promises import Promises, is_module
+from recipe_gen.commands.audit.promises import Promises
 
 
 def missing_module(package: Package, promises: Promises) -> Iterator[Finding]:
     ending = ".pyd" if package.is_for_windows else ".so"
+    present = {id(module) for _, module in promises.modules.pairs(package)}
     for module in promises.modules:
-        if not any(is_module(binary, module, package) for binary in package.binaries):
+        if id(module) not in present:
             yield Finding(
                 module.name.replace(".", "/") + ending,
                 f"{module.name} is declared, and no native library has that path.",
@@ -30,15 +31,14 @@ def missing_function(package: Package, promises: Promises) -> Iterator[Finding]:
         in_symbols = f"{name}\n" in binary.symbols or f"{len(name)}{name}" in binary.symbols
         return in_symbols or f"{name}\n" in binary.strings
 
-    for module in promises.modules:
-        for binary in (b for b in package.binaries if is_module(b, module, package)):
-            if missing := [name for name in module.function_names() if not holds(binary, name)]:
-                yield Finding(
-                    binary.name,
-                    f"These names are nowhere in it: {some(missing)}.",
-                    "Everyone who calls them: an AttributeError.",
-                    "Force the define that guards them, in `switches.nvcc-flags` and `cxx-flags`.",
-                )
+    for binary, module in promises.modules.pairs(package):
+        if missing := [name for name in module.function_names() if not holds(binary, name)]:
+            yield Finding(
+                binary.name,
+                f"These names are nowhere in it: {some(missing)}.",
+                "Everyone who calls them: an AttributeError.",
+                "Force the define that guards them, in `switches.nvcc-flags` and `cxx-flags`.",
+            )
 
 
 def missing_bf16(package: Package, promises: Promises) -> Iterator[Finding]:
@@ -67,7 +67,9 @@ def missing_bf16(package: Package, promises: Promises) -> Iterator[Finding]:
 _JUDGES: dict[str, Callable[[Package, Promises], Iterator[Finding | Unchecked]]] = {
     rule.__name__.replace("_", "-"): rule
     for rule in (
+        *contents.RULES,
         kernels.no_device_code,
+        kernels.unreadable_code,
         missing_module,
         missing_function,
         missing_bf16,

@@ -17,7 +17,8 @@ from recipe_gen import output
 from recipe_gen.carried.forcing import KEEP_VARIABLE
 from recipe_gen.carried.forcing.compilers import find_nvcc
 from recipe_gen.carried.forcing.rocm import find_hipcc
-from recipe_gen.commands.exec import outputs, wheels
+from recipe_gen.commands.exec import wheels
+from recipe_gen.commands.exec.command_line import CommandLine
 from recipe_gen.errors import InputError
 from recipe_gen.formats import carried
 from recipe_gen.model import (
@@ -27,6 +28,7 @@ from recipe_gen.model import (
     loading,
     manifest,
     matrix,
+    modules,
     targets,
     toolkits,
 )
@@ -35,8 +37,11 @@ from recipe_gen.model.entries import Expand
 from recipe_gen.model.manifest import Floors, Module, Switches, Waiver
 from recipe_gen.model.toolkits import Toolkit, Torch
 from recipe_gen.model.variant import Variant
+from recipe_gen.urls import hide_credentials
 
 _PLATFORM = "linux-aarch64" if os.uname().machine == "aarch64" else "linux-64"
+# A wheel in these caches may have been built for any arch, and nothing in its name says which.
+_NO_WHEEL_CACHES = {"PIP_NO_CACHE_DIR": "1", "UV_NO_CACHE": "1"}
 
 
 def _toolkit(declared: str | None) -> Toolkit:
@@ -69,6 +74,7 @@ class _Project(typing.NamedTuple):
     rocm_archs: str | None = None
     modules: Sequence[Module] = ()
     waivers: Sequence[Waiver] = ()
+    name: str | None = None
 
 
 def _project() -> _Project:
@@ -78,7 +84,13 @@ def _project() -> _Project:
         keep_floor = environment.keeps_floor(given.floors, given.modules)
         rocm_archs = given.matrix.rocm_archs
         return _Project(
-            given.switches, given.floors, keep_floor, rocm_archs, given.modules, given.waivers
+            given.switches,
+            given.floors,
+            keep_floor,
+            rocm_archs,
+            given.modules,
+            given.waivers,
+            given.package.name,
         )
     from recipe_gen.commands.init.scan import download_switches
 
@@ -124,7 +136,12 @@ def _here(term: Term) -> Condition:
     return ALWAYS if term.operator and os.environ.get(term.subject) == term.value else NEVER
 
 
-def _exported(switches: Switches, variant: Variant) -> dict[str, str]:
+class _Variable(typing.NamedTuple):
+    value: str
+    shown: str  # a value from the user's environment may be a secret, so it is never printed
+
+
+def _exported(switches: Switches, variant: Variant) -> dict[str, _Variable]:
     """The user's value of a switch stands, unless the switch adds to it. Arch lists are ours."""
     prefix = os.environ.get("CONDA_PREFIX", sys.prefix)
     known = {"PREFIX": prefix, "BUILD_PREFIX": prefix, "SRC_DIR": os.getcwd(), **os.environ}
@@ -136,44 +153,66 @@ def _exported(switches: Switches, variant: Variant) -> dict[str, str]:
         value = entry.value
         adds = isinstance(value, Expand) and (name, "") in value.parts()
         if name in os.environ and name not in lists and not adds:
-            value = os.environ[name]
-        exported[name] = known[name] = value.value(known) if isinstance(value, Expand) else value
+            exported[name] = _Variable(os.environ[name], f"${name}")
+        elif isinstance(value, Expand):
+            exported[name] = _Variable(value.value(known), hide_credentials(value.template))
+        else:
+            exported[name] = _Variable(value, hide_credentials(value))
+        known[name] = exported[name].value
     return exported
 
 
-def _audit(written: outputs.Written, project: _Project, variant: Variant) -> int:
+def _audit(words: list[str], start: int, copies: Path, project: _Project, variant: Variant) -> int:
+    """`start` is a file time, in ns. The wrappers have put each library they linked in `copies`."""
+    from recipe_gen.commands.audit.declared import DeclaredModules
     from recipe_gen.commands.audit.promises import Promises
-    from recipe_gen.commands.exec import verdict
+    from recipe_gen.commands.exec import installs, outputs, results, verdict
 
-    modules = [
-        m for m in project.modules if m.variants in ("all", variant.backend) and not m.left_out
-    ]
-    promises = Promises("exec", variant.targets, modules, allows_own_archs=True)
-    is_ok, text = verdict.judge(written, promises, project.waivers)
+    declared = DeclaredModules(
+        form
+        for module in project.modules
+        if module.variants in ("all", variant.backend) and not module.left_out
+        for form in modules.forms(module, variant)
+    )
+    promises = Promises("exec", variant.targets, declared, allows_own_archs=True)
+    command = CommandLine(words)
+    # The Python is asked again, as the command may have made a folder that it now searches.
+    installed = installs.find(command, wheels.python_path(words), start)
+    left_behind = results.read(command, outputs.find(command, start, copies), installed)
+    is_ok, text = verdict.judge(command, left_behind, promises, project.waivers, project.name)
     print(text, file=sys.stderr)
     return int(not is_ok)
+
+
+def _check_program(name: str) -> None:
+    if assignment := re.match(r"(\w+)=", name):
+        raise InputError(
+            f"the command starts by setting {assignment[1]}, and not with a program. "
+            "Set it before recipe-gen, or start the command with `env`."
+        )
+    if not shutil.which(name):
+        raise InputError(f"{hide_credentials(name)} is not a program on PATH.")
 
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise InputError("no command was given. Put one after --, such as `-- pip wheel .`")
-    if not shutil.which(command[0]):
-        raise InputError(f"{command[0]} is not a program on PATH.")
+    _check_program(command[0])
     project, path = _project(), wheels.python_path(command)
     is_cuda = args.rocm is None
     variant = _cuda_variant(args, project, path) if is_cuda else _rocm_variant(args, project)
     switches = project.switches
     exported = _exported(switches, variant)
     title = f"CUDA {variant.key}:" if variant.toolkit else f"ROCm {args.rocm}:"
-    print(title, *(f"{name}={value}" for name, value in exported.items()), file=sys.stderr)
-    env = {**os.environ, **exported}
+    print(title, *(f"{name}={each.shown}" for name, each in exported.items()), file=sys.stderr)
+    env = _NO_WHEEL_CACHES | os.environ | {name: each.value for name, each in exported.items()}
     if is_cuda:
         libraries, variables = wheels.lent(str(find_nvcc(env)), variant.key, path, env)
         env |= variables
         if libraries:
             print(f"From NVIDIA's wheels: {', '.join(libraries)}", file=sys.stderr)
-    parts = [*manifest.FORCING_PARTS, *["fast"] * args.fast]
+    parts = [*manifest.FORCING_PARTS, "fast"] if args.fast else list(manifest.FORCING_PARTS)
     settings = environment.forcing(parts, switches, variant, project.keep_floor)
     forcing = carrying.forcing_folder(parts, {variant.key: settings}, bool(variant.amd_archs))
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as scratch:
@@ -190,4 +229,4 @@ def run(args: argparse.Namespace) -> int:
         status = process.returncode
         if status or args.no_audit:
             return status if status >= 0 else 128 - status
-        return _audit(outputs.find(command, start, linked), project, variant)
+        return _audit(command, start, linked, project, variant)
