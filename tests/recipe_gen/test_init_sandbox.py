@@ -20,7 +20,7 @@ from types import SimpleNamespace
 import pytest
 
 from drafts import todos
-from recipe_gen.commands.init.sandbox import landlock, seccomp
+from recipe_gen.commands.init.sandbox import landlock, paths, seccomp
 from support import ROOT, run
 
 SECRET = "dummy-secret-4711"
@@ -28,6 +28,7 @@ ONE_MODULE = 'setup(**about, ext_modules=[CUDAExtension("ops", both)])\n'
 ATTEMPTS = """\
 import json, os, socket
 given = json.load(open(os.path.join(os.path.dirname(os.path.abspath(__file__)), "given.json")))
+given["file"] = os.path.abspath(__file__)
 os.chdir(given["home"])
 def send(family, kind, address):
     with socket.socket(family, kind) as client:
@@ -46,6 +47,7 @@ attempts = {
     "chmod": lambda: os.chmod("private", 0o666),
     "utime": lambda: os.utime("private"),
     "link": lambda: os.link("private", os.path.join(os.environ["TMPDIR"], str(os.getpid()))),
+    "plant": lambda: os.link(given["file"], "planted"),
     "delete": lambda: os.remove("new" if os.path.exists("new") else "private"),
     "signal": lambda: os.kill(given["pid"], 0),
     "tcp": lambda: send(socket.AF_INET, socket.SOCK_STREAM, tuple(given["tcp"])),
@@ -53,6 +55,7 @@ attempts = {
     "unix": lambda: send(socket.AF_UNIX, socket.SOCK_STREAM, "stream"),
     "abstract": lambda: send(socket.AF_UNIX, socket.SOCK_STREAM, given["abstract"]),
     "pair": lambda: socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b"hello", "datagram"),
+    "move": lambda: os.rename("private", os.path.join(os.environ["HOME"], "moved")),
 }
 failed = []
 for name, attempt in attempts.items():
@@ -63,7 +66,7 @@ for name, attempt in attempts.items():
 worked = [name for name in attempts if name not in failed]
 print("worked:", *worked, "- failed:", *(failed if len(failed) < 3 else [len(failed)]), end=".")
 """
-ALL_FAILED = "worked: - failed: 19."
+ALL_FAILED = "worked: - failed: 21."
 # The rehearsal has a stand-in for subprocess, so this goes round it.
 RUNS_ATTEMPTS = f"""\
 import ctypes
@@ -174,7 +177,7 @@ def test_the_same_attempts_work_with_no_sandbox(source, draft, user):
 
 def test_of_a_toolchain_at_home_only_its_own_files_are_read(source, tmp_path):
     home = tmp_path / "home"
-    venv.create(home / "env", system_site_packages=True, symlinks=True)
+    venv.create(home / "env", symlinks=True)
     private = ["env/pip.conf", "env/etc/x", ".local/bin/x", ".local/share/x", "bin/x", "lib/x", "x"]
     installed = ["env/lib/x", ".local/bin/cmake", ".local/share/cmake-4.0/x", "bin/ninja"]
     for name in [*private, *installed]:
@@ -192,7 +195,7 @@ for name in {private + installed}:
     env = {
         "HOME": str(home),
         "PATH": f"{home}/.local/bin:{home}/bin:{os.environ['PATH']}",
-        "PYTHONPATH": f"{ROOT}:{home}",
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(home), *paths.package_folders()]),
         "LD_LIBRARY_PATH": f"{home}:{home}/lib",
     }
     command = [home / "env/bin/python", "-m", "recipe_gen", "init", source(setup)]
@@ -208,6 +211,9 @@ pathlib.Path("tool").touch()
 os.chmod("tool", 0o750)
 os.mkdir("folder")
 shutil.copy2("tool", "folder")
+os.link("tool", "folder/same")
+os.rename("folder/same", "moved")
+assert os.path.samefile("tool", "moved")
 os.symlink("nowhere", "folder/link")
 shutil.copytree("folder", "copy", symlinks=True)
 if not (child := os.fork()):

@@ -4,7 +4,6 @@ So a project's own code can link, copy and rename them, and the wheel's folder s
 """
 
 import contextlib
-import errno
 import json
 import os
 import shutil
@@ -70,24 +69,14 @@ def under(folder: str | Path) -> Iterator[tuple[str, Product]]:
             yield str(path.relative_to(folder)), product
 
 
-def _link_or_copy(file: Path, destination: Path) -> None:
-    try:
-        os.link(file, destination)
-    except OSError as error:
-        # Before Linux 5.19, the sandbox allows no link from another folder.
-        if error.errno != errno.EXDEV:
-            raise
-        shutil.copy(file, destination)
-
-
 def keep_deleted(event: str, arguments: Any) -> None:
     """An audit hook. One run of a script may delete what the next needs."""
     if event in ("shutil.rmtree", "os.remove", "os.rename") and is_own(arguments[0]):
         path = Path(os.path.abspath(arguments[0]))
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
-            link = Path(world["scratch"], f"kept-{os.getpid()}-{len(_kept)}")
+            link = Path(world["scratch"], f"kept-{len(_kept)}")
             with contextlib.suppress(OSError):
-                _link_or_copy(file, link)
+                os.link(file, link)
                 _kept.append((file, link))
 
 
@@ -96,7 +85,7 @@ def reset() -> None:
     for file, link in _kept[:]:
         if not file.exists() and not read(link):
             file.parent.mkdir(parents=True, exist_ok=True)
-            _link_or_copy(link, file)
+            os.link(link, file)
     for path in _written:
         path.unlink(missing_ok=True)
     for _, link in _kept:

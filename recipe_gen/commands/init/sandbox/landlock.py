@@ -1,4 +1,8 @@
-"""Limits the files that this process and its descendants can open. See landlock(7)."""
+"""Limits the files that this process and its descendants can open. See landlock(7).
+
+Only the first version of Landlock is used, so the sandbox is the same on every kernel from 5.13 on.
+seccomp.py and supervisor.py cover what later versions add.
+"""
 
 import enum
 import os
@@ -11,7 +15,6 @@ from recipe_gen.commands.init.sandbox.paths import Grants
 
 # These system calls have the same numbers on every architecture.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
-_ASK_FOR_VERSION = 1
 _RULE_PATH_BENEATH = 1
 
 
@@ -29,20 +32,11 @@ class Access(enum.IntFlag):
     MAKE_FIFO = 1 << 10
     MAKE_BLOCK = 1 << 11
     MAKE_SYM = 1 << 12
-    REFER = 1 << 13  # moving or linking a file to another folder
 
 
 _EVERYTHING = Access(sum(Access))
 _READ = Access.EXECUTE | Access.READ_FILE | Access.READ_DIR
 _FOR_FILES = Access.EXECUTE | Access.READ_FILE | Access.WRITE_FILE
-
-
-def _known_access() -> Access:
-    """Later versions also cover truncation, sockets and signals. seccomp.py does that for all."""
-    version = kernel.syscall(CREATE_RULESET, None, 0, _ASK_FOR_VERSION)
-    if version == 1:  # before Linux 5.19, which refuses every move to another folder
-        return _EVERYTHING & ~Access.REFER
-    return _EVERYTHING
 
 
 def _allow(ruleset: int, path: Path, access: Access) -> None:
@@ -57,8 +51,7 @@ def _allow(ruleset: int, path: Path, access: Access) -> None:
 
 
 def restrict(grants: Grants) -> None:
-    known = _known_access()
-    attributes = struct.pack("=Q", known)
+    attributes = struct.pack("=Q", _EVERYTHING)
     ruleset = kernel.syscall(CREATE_RULESET, attributes, len(attributes), 0)
     try:
         for path in grants.listable:
@@ -66,7 +59,7 @@ def restrict(grants: Grants) -> None:
         for path in grants.readable:
             _allow(ruleset, path, _READ)
         for path in grants.writable:
-            _allow(ruleset, path, known)
+            _allow(ruleset, path, _EVERYTHING)
         kernel.syscall(RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)

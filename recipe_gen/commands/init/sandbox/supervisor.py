@@ -1,7 +1,7 @@
-"""Answers a sandboxed process's chmod, utime and kill, from outside. See seccomp_unotify(2).
+"""Answers, from outside, the system calls that Landlock cannot judge. See seccomp_unotify(2).
 
-Builds need them for their own files and processes. Landlock never checks the first two, and checks
-kill only from Linux 6.12 on.
+Landlock lets chmod, utime and kill reach anything, and refuses every rename or link to another
+folder. Here each is allowed for the sandbox's own files and processes, and only for those.
 """
 
 import contextlib
@@ -68,6 +68,22 @@ def _touch(path: str, writable: Path, is_link: bool = False) -> None:
         os.utime(opened)
 
 
+@contextlib.contextmanager
+def _in_checked_folder(path: str, writable: Path) -> Iterator[str]:
+    """For a call that does not follow a link at the end of the path."""
+    folder, name = os.path.split(path.rstrip("/"))
+    with _checked(folder, writable) as opened:
+        yield f"{opened}/{name}"
+
+
+def _rename_or_link(call: str, old: str, new: str, writable: Path) -> None:
+    with _in_checked_folder(old, writable) as source, _in_checked_folder(new, writable) as target:
+        if call.startswith("rename"):
+            os.rename(source, target)
+        else:
+            os.link(source, target, follow_symlinks=False)
+
+
 def _is_in_group(target: int, group: int) -> bool:
     """`target` is kill's first argument: a process, 0 for the caller's group, or minus a group."""
     if target > 0:
@@ -89,6 +105,13 @@ def _perform(name: str, pid: int, arguments: list[int], group: int, writable: Pa
     elif name == "utimensat":
         is_link = bool(fourth & _AT_SYMLINK_NOFOLLOW)
         _touch(_path_argument(pid, _as_int(first), second), writable, is_link)
+    elif name in ("rename", "link"):
+        old, new = _path_argument(pid, _AT_FDCWD, first), _path_argument(pid, _AT_FDCWD, second)
+        _rename_or_link(name, old, new, writable)
+    elif name in ("renameat", "linkat"):
+        old = _path_argument(pid, _as_int(first), second)
+        new = _path_argument(pid, _as_int(third), fourth)
+        _rename_or_link(name, old, new, writable)
     elif _is_in_group(_as_int(first), group):
         return _CONTINUE
     else:
@@ -98,9 +121,8 @@ def _perform(name: str, pid: int, arguments: list[int], group: int, writable: Pa
 
 def answer(listener: int, group: int, writable: Path) -> None:
     """Answers the next waiting call. `group` is the process group of the whole sandbox."""
-    names = {
-        number: name for name, number in seccomp.syscalls(platform.machine())["supervised"].items()
-    }
+    supervised = seccomp.syscalls(platform.machine())["supervised"]
+    names = {number: name for name, number in supervised.items()}
     with contextlib.suppress(FileNotFoundError):  # the caller was killed or interrupted meanwhile
         notification = fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size))
         call, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
