@@ -26,7 +26,7 @@ class NativeModules(BuildHookInterface[Any]):
             return
 
         sys.path.insert(0, str(home))
-        from op_builder.build import build
+        from op_builder.build import build, runtime_license
         from op_builder.errors import BuildError
 
         if version == "editable":
@@ -35,11 +35,15 @@ class NativeModules(BuildHookInterface[Any]):
             self.scratch = tempfile.TemporaryDirectory(prefix="dsops-build-")
             folder = Path(self.scratch.name)
         try:
+            nvidia_license = None if version == "editable" else runtime_license(os.environ)
             files = build(folder, os.environ)
         except BuildError as error:
             raise SystemExit(f"dsops: {error}") from None
 
         build_data.update(pure_python=False, infer_tag=True)
+        if nvidia_license:
+            licenses = f"dsops-{self.metadata.version}.dist-info/licenses"
+            build_data["force_include"][str(nvidia_license)] = f"{licenses}/NVIDIA-CUDA-EULA.txt"
         for file in files:
             name = file.relative_to(folder).as_posix()
             if version == "editable":

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from op_builder import plan, sources, target, toolchain
+from op_builder import cuda_license, jobs, plan, sources, target, toolchain
 from op_builder.errors import BuildError, first_error
 from op_builder.sources import Source
 from op_builder.target import Target
@@ -16,13 +16,6 @@ from op_builder.toolchain import Toolchain
 CSRC = Path(__file__).resolve().parent.parent / "csrc"
 _INSTALLED_RECORD = "share/dsops/build.json"
 _TOOLKITS = {"cuda": "CUDA", "rocm": "ROCm"}
-
-
-def _jobs(env: Mapping[str, str]) -> list[str]:
-    jobs = env.get("MAX_JOBS", "").strip()
-    if jobs and not (jobs.isdecimal() and int(jobs) > 0):
-        raise BuildError(f"MAX_JOBS is {jobs!r}; expected a positive whole number")
-    return ["-j", jobs] if jobs else []
 
 
 def _run(command: list[str], folder: Path, env: Mapping[str, str]) -> None:
@@ -45,7 +38,7 @@ def _run(command: list[str], folder: Path, env: Mapping[str, str]) -> None:
 def _ninja(
     steps: list[str], folder: Path, env: Mapping[str, str], tools: Toolchain, csrc: Path
 ) -> None:
-    command, text = [tools.ninja, *_jobs(env)], plan.ninja_text(steps)
+    command, text = [tools.ninja, "-j", str(jobs.count(env))], plan.ninja_text(steps)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "csrc").unlink(missing_ok=True)
     (folder / "csrc").symlink_to(csrc.resolve())
@@ -107,6 +100,15 @@ def install_library(folder: Path, env: Mapping[str, str], prefix: Path) -> None:
         link.symlink_to(installed.name)
     shutil.copy(CSRC / "dsops.h", prefix / "include")
     _write(record, prefix / _INSTALLED_RECORD)
+
+
+def runtime_license(env: Mapping[str, str]) -> Path | None:
+    """NVIDIA's licence, if the files that `build` returns will hold the CUDA runtime."""
+    if env.get("DSOPS_LIBRARY_PREFIX") or target.named_backend(env) != "cuda":
+        return None
+    gpu = toolchain.find(target.from_environment(env), env, for_python=True).gpu
+    assert gpu
+    return cuda_license.find(Path(gpu.libraries[0]), gpu.version, env)
 
 
 def build(

@@ -38,3 +38,4 @@ def test_the_documented_dockerfile_builds_a_cuda_wheel_that_passes_its_audit(tmp
     assert outputs[-1].endswith("GPU code in 1 of 4 native files. No findings.\n")
     with zipfile.ZipFile(*project.glob("dist/*.whl")) as wheel:
         assert json.loads(wheel.read("dsops/_build.json"))["archs"] == ["9.0+PTX"]
+        assert b"NVIDIA" in wheel.read("dsops-0.1.0.dist-info/licenses/NVIDIA-CUDA-EULA.txt")
