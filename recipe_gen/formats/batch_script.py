@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from recipe_gen.formats import cuda_license
 from recipe_gen.formats.batch_text import (
     argument,
     assignment,
@@ -107,6 +108,10 @@ def _environment(plan: Plan, script: Script) -> Iterator[str]:
     for label, variant in plan.variants.items():
         lines = [f'if "%variant%" == "{label}" {line}' for line in _branch(plan, script, variant)]
         yield from ["", *lines] if lines else ()
+    if plan.has_cuda:
+        yield ""
+        yield "rem nvcc links the CUDA runtime statically, so license_file includes its licence."
+        yield cuda_license.batch_line(_python(script))
     yield ""
 
 

@@ -4,12 +4,12 @@ import itertools
 import shlex
 from collections.abc import Iterable, Iterator
 
+from recipe_gen.formats import cuda_license, jobs
 from recipe_gen.formats.bash_text import escaped
 from recipe_gen.formats.selectors import BASH
 from recipe_gen.model import conditions, environment
 from recipe_gen.model.conditions import NEVER, Entry
 from recipe_gen.model.plan import Plan, Script
-from recipe_gen.model.toolkits import release
 from recipe_gen.model.variant import Variant
 from recipe_gen.output import NOTICE
 
@@ -67,8 +67,8 @@ def _branch(plan: Plan, script: Script, variant: Variant) -> list[str]:
     if "compilers" in plan.manifest.forcing.parts:
         return lines  # the wrappers add the flags
     if variant.toolkit:
-        # nvcc reads its own variable from 11.5 on; before that the build has to pass CUDAFLAGS.
-        name = "NVCC_APPEND_FLAGS" if release(variant.key) >= (11, 5) else "CUDAFLAGS"
+        # With an older nvcc, the build has to pass CUDAFLAGS.
+        name = "NVCC_APPEND_FLAGS" if variant.toolkit.reads_append_flags else "CUDAFLAGS"
         lines += _appended(name, switches.nvcc_flags)
     return lines + _appended("CXXFLAGS", switches.cxx_flags)
 
@@ -189,12 +189,28 @@ def _steps(plan: Plan, script: Script) -> list[str]:
 _START = ["#!/usr/bin/env bash", f"# {NOTICE}", "set -euo pipefail", ""]
 
 
+def _job_count(plan: Plan) -> list[str]:
+    count = f'bash "${{RECIPE_DIR}}/{jobs.FILE_NAME}" "${{CPU_COUNT:-1}}" {jobs.gib_per_job(plan)}'
+    return [
+        "# The builder counts the machine's cores, whatever a container or a job may use of them.",
+        f"CPU_COUNT=$({count})",
+        'export CPU_COUNT MAX_JOBS="${MAX_JOBS:-${CPU_COUNT}}"',
+        'export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-${MAX_JOBS}}"',
+        "",
+    ]
+
+
 def text(plan: Plan, script: Script) -> str:
     plan = plan.only(is_windows=False)
-    jobs = 'export MAX_JOBS="${MAX_JOBS:-${CPU_COUNT:-1}}"'
-    return "\n".join(
-        [*_START, *_guards(plan), *_choice(plan, script), jobs, *_steps(plan, script), ""]
-    )
+    lines = [
+        *_START,
+        *_guards(plan),
+        *_job_count(plan),
+        *_choice(plan, script),
+        *cuda_license.bash_lines(plan),
+        *_steps(plan, script),
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def variant_keys(plan: Plan, script: Script) -> list[str]:

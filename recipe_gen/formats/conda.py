@@ -5,7 +5,17 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from recipe_gen.errors import InputError
-from recipe_gen.formats import batch_script, build_script, carried, feedstock, meta, pinning, v1
+from recipe_gen.formats import (
+    batch_script,
+    build_script,
+    carried,
+    feedstock,
+    jobs,
+    meta,
+    pinning,
+    v1,
+    variant_keys,
+)
 from recipe_gen.formats.format import Format, Reader
 from recipe_gen.model import matrix, windows
 from recipe_gen.model.plan import Plan
@@ -21,6 +31,7 @@ def _scripts(plan: Plan, tool: str) -> dict[str, str]:
     for script in plan.scripts:
         if plan.only(is_windows=False).variants:
             files[f"{script.name}.sh"] = build_script.text(plan, script)
+            files[jobs.FILE_NAME] = jobs.script()
         if plan.has_windows:
             is_default = tool == "conda-build" and script.name == "build"
             files |= batch_script.files(
@@ -45,6 +56,7 @@ def _common(plan: Plan, tool: str, read: Reader) -> dict[str, str]:
         **scripts,
         **carried.files(plan.op_test, "recipe"),
         **carried.files(plan.forcing, "recipe"),
+        **variant_keys.files(plan, read(variant_keys.FILE_NAME)),
         feedstock.FILE_NAME: feedstock.text(plan, tool, read(feedstock.FILE_NAME)),
     }
     # conda-smithy would lay it over conda-forge's own pinning.
@@ -101,7 +113,7 @@ _LAYOUT = Layout(
     top="recipe",
     record="recipe/last-render.json",
     backup="recipe-gen-backup",
-    shared=(feedstock.FILE_NAME,),
+    shared=(feedstock.FILE_NAME, variant_keys.FILE_NAME),
     occasional=(
         *RECIPES.values(),
         "recipe/build.sh",

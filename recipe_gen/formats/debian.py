@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from recipe_gen.errors import InputError
-from recipe_gen.formats import build_script, carried
+from recipe_gen.formats import build_script, carried, jobs
 from recipe_gen.formats import debian_control as control
 from recipe_gen.formats.format import Format, Reader
 from recipe_gen.model import bundling, matrix, toolkits
@@ -26,6 +26,7 @@ _COMMON = re.compile(r"Apache-2\.0|CC0-1\.0|MPL-2\.0|\bL?GPL-(?:2\.1|2|3)")
 
 
 _CHANGELOG, _SOURCE_FORMAT = "debian/changelog", "debian/source/format"
+_NVIDIA_LICENSE = "/usr/share/doc/nvidia-cuda-toolkit/copyright"
 _AMD_WORD = re.compile(r"gfx[^\s,;]*", re.IGNORECASE)
 
 
@@ -64,6 +65,26 @@ def _changelog(manifest: Manifest) -> str:
         f"{control.source_name(manifest)} ({version}) UNRELEASED; urgency=medium\n\n  * {MARK}.\n\n"
         f" -- {control.maintainer(manifest)}  {email.utils.format_datetime(date)}\n"
     )
+
+
+def _is_packagers(changelog: str) -> bool:
+    """Whether someone has written it, added to it or released it."""
+    is_released = " UNRELEASED;" not in changelog
+    return not is_generated(changelog) or changelog.count("\n  * ") > 1 or is_released
+
+
+def _refuse_other_version(changelog: str, manifest: Manifest) -> None:
+    """dpkg takes the version from the changelog, and would put it on another release's files."""
+    newest = re.match(r"\s*\S+ \(([^)]+)\)", changelog)
+    version = control.version(manifest.package.version)
+    # A packager may add an epoch, a revision, or a suffix such as +dfsg.
+    same_release = rf"(\d+:)?{re.escape(version)}([-+~.](?!\d).*|-.*)?"
+    if newest and not re.fullmatch(same_release, newest[1]):
+        revision = "" if _is_native(manifest) else "-1"
+        raise InputError(
+            f"{_CHANGELOG} is at {newest[1]}, and the manifest at {version}. You have edited it, "
+            f"so add the next entry yourself: dch --newversion {version}{revision}"
+        )
 
 
 def _copyright(manifest: Manifest) -> str:
@@ -107,6 +128,9 @@ def _rules(plan: Plan) -> str:
     for variant in plan.variants.values():
         name = control.package_name(plan, variant)
         builds += _if_built(plan, variant, f"bash debian/build-variant {variant.key} {name}")
+        if variant.toolkit:  # nvcc links the CUDA runtime statically
+            target = f"debian/{name}/usr/share/doc/{name}/copyright.nvidia"
+            builds += _if_built(plan, variant, f"install -Dm644 {_NVIDIA_LICENSE} {target}")
         if base := control.base(plan, variant):
             overlays += _if_built(plan, variant, f"bash debian/overlay {base} {name}")
     built = _make(f"./{plan.manifest.sources[0].subdirectory}/build")
@@ -115,7 +139,10 @@ def _rules(plan: Plan) -> str:
         f"# {NOTICE}",
         "export DEB_BUILD_MAINT_OPTIONS = hardening=+all optimize=-lto",
         "include /usr/share/dpkg/buildopts.mk",
-        "export MAX_JOBS ?= $(or $(DEB_BUILD_OPTION_PARALLEL),1)",
+        "CPUS = $(or $(DEB_BUILD_OPTION_PARALLEL),1)",
+        f"JOBS := $(shell bash debian/{jobs.FILE_NAME} $(CPUS) {jobs.gib_per_job(plan)})",
+        "export MAX_JOBS ?= $(JOBS)",
+        "export CMAKE_BUILD_PARALLEL_LEVEL ?= $(MAX_JOBS)",
         "",
         "%:",
         "\tdh $@",
@@ -220,6 +247,7 @@ def _files(plan: Plan, read: Reader) -> dict[str, str]:
         "debian/copyright": _copyright(manifest),
         _SOURCE_FORMAT: f"3.0 ({'native' if _is_native(manifest) else 'quilt'})\n",
         "debian/build-variant": build_script.for_debian(plan),
+        f"debian/{jobs.FILE_NAME}": jobs.script(),
         "debian/tests/control": _tests(plan),
         "debian/tests/ops": _test_script(plan),
         **carried.files(plan.op_test, "debian/tests"),
@@ -230,7 +258,8 @@ def _files(plan: Plan, read: Reader) -> dict[str, str]:
         found["debian/overlay"] = overlay.read_text("utf-8")
     # A changelog with entries of the packager's has nothing to compare with ours.
     changelog = read(_CHANGELOG)
-    if changelog is not None and (not is_generated(changelog) or changelog.count("\n  * ") > 1):
+    if changelog is not None and _is_packagers(changelog):
+        _refuse_other_version(changelog, manifest)
         del found[_CHANGELOG]
     return found
 

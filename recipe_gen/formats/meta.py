@@ -3,13 +3,27 @@
 from collections.abc import Iterator
 from typing import Any
 
-from recipe_gen.formats import sections, yaml_text
+from recipe_gen.formats import cuda_license, sections, yaml_text
 from recipe_gen.formats.selectors import META
 from recipe_gen.formats.yaml_text import When
 from recipe_gen.model.conditions import Condition, all_of, any_of
 from recipe_gen.model.entries import Jinja
 from recipe_gen.model.plan import Output, Plan, Source
+from recipe_gen.model.toolkits import release
 from recipe_gen.output import NOTICE
+
+
+def _driver_override(plan: Plan) -> list[str]:
+    """It lasts as long as the builder's process, so `conda install` still sees the real machine."""
+    releases = [variant.key for variant in plan.variants.values() if variant.toolkit]
+    if plan.is_feedstock or not releases:
+        return []
+    newest = max(releases, key=release)
+    return [
+        "# The builder has to solve for __cuda with no driver. In a feedstock, the CI sets this.",
+        f'{{% set _ = os.environ.setdefault("CONDA_OVERRIDE_CUDA", "{newest}") %}}',
+        "",
+    ]
 
 
 def _header(plan: Plan) -> Iterator[str]:
@@ -18,6 +32,7 @@ def _header(plan: Plan) -> Iterator[str]:
     yield f'{{% set version = "{package.version}" %}}'
     yield f"{{% set build = {package.build_number} %}}"
     yield ""
+    yield from _driver_override(plan)
     yield (
         "# The higher build number makes the solver prefer a CUDA build wherever __cuda is present."
     )
@@ -109,6 +124,11 @@ def _files(plan: Plan, output: Output) -> list[When]:
     return [When(e.value.replace("lib/python*/", folder), META(e.when)) for e in output.files]
 
 
+def _about(plan: Plan, output: Output | None = None) -> dict[str, Any]:
+    licenses = sections.listed(cuda_license.license_files(plan, output), META)
+    return sections.about(plan, licenses, "home", "dev_url", "doc_url")
+
+
 def _several(plan: Plan) -> dict[str, Any]:
     """The top level holds the build that outputs share, if they do."""
     shared = plan.shared_build
@@ -118,6 +138,8 @@ def _several(plan: Plan) -> dict[str, Any]:
             "script": output.script and sections.script_file(plan, output.script),
             "files": _files(plan, output),
             **_package(output, plan.skip),
+            # It may be packed before any script has fetched NVIDIA's licence, and needs none.
+            "about": _about(plan, output) if output.is_metapackage and plan.has_cuda else None,
         }
         for output in plan.outputs
     ]
@@ -141,6 +163,7 @@ def text(plan: Plan) -> str:
         },
         "source": sources if sources[1:] else sources[0],
         **(_several(plan) if others else _package(first, plan.skip)),
-        **sections.closing(plan, "home", "dev_url", "doc_url"),
+        "about": _about(plan),
+        "extra": sections.extra(plan),
     }
     return "\n".join(_header(plan)) + "\n\n" + yaml_text.dump(recipe)

@@ -44,20 +44,23 @@ def script_file(plan: Plan, script: Script) -> str | Jinja:
     return Jinja(f'{script.name}.{{{{ "bat" if win else "sh" }}}}')
 
 
-def closing(plan: Plan, homepage: str, repository: str, documentation: str) -> dict[str, Any]:
-    """The arguments are the format's names for those keys."""
+def about(
+    plan: Plan, license_files: list[When], homepage: str, repository: str, documentation: str
+) -> dict[str, Any]:
+    """The last three arguments are the format's names for those keys."""
     package = plan.manifest.package
-    about = {
+    return {
         homepage: package.homepage,
         repository: package.repository,
         documentation: package.documentation,
         "summary": package.summary,
         "description": package.description,
         "license": package.license,
-        "license_file": package.license_files,
+        "license_file": license_files,
     }
+
+
+def extra(plan: Plan) -> dict[str, Any]:
+    package = plan.manifest.package
     name = package.name if plan.outputs[1:] else None
-    return {
-        "about": about,
-        "extra": {"feedstock-name": name, "recipe-maintainers": package.maintainers},
-    }
+    return {"feedstock-name": name, "recipe-maintainers": package.maintainers}

@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import Any
 
-from recipe_gen.formats import build_script, sections, yaml_text
+from recipe_gen.formats import build_script, cuda_license, sections, yaml_text
 from recipe_gen.formats.selectors import V1
 from recipe_gen.formats.yaml_text import When
 from recipe_gen.model.conditions import CPU, CUDA, Condition, Entry
@@ -119,7 +119,6 @@ def _package(plan: Plan, output: Output, top: dict[str, Any]) -> dict[str, Any]:
     """`top` is what the recipe's top level would say of the build."""
     python = "py{{ python | version_to_buildstring }}" if output.for_each_python else ""
     steps = " + ".join(f"(1 if {V1(rule)} else 0)" for rule in output.demote)
-    is_metapackage = not (output.script or output.files)
     build = {
         "number": top.get("number"),
         "string": Jinja(f"{{{{ variant }}}}_{python}h{{{{ hash }}}}_{{{{ number }}}}"),
@@ -127,7 +126,7 @@ def _package(plan: Plan, output: Output, top: dict[str, Any]) -> dict[str, Any]:
         "script": _script(plan, output.script)
         if output.script
         else ("exit 0" if plan.has_windows else "true")
-        if is_metapackage
+        if output.is_metapackage
         else None,
         "files": sections.listed(output.files, V1),
         "variant": {"down_prioritize_variant": Jinja(f"{{{{ {steps} }}}}") if steps else None},
@@ -138,6 +137,10 @@ def _package(plan: Plan, output: Output, top: dict[str, Any]) -> dict[str, Any]:
         "dynamic_linking": {"missing_dso_allowlist": sections.listed(output.missing_libraries, V1)},
     }
     return {"build": build, "requirements": _requirements(output), "tests": _tests(output.test)}
+
+
+def _license_files(plan: Plan) -> list[When]:
+    return sections.listed(cuda_license.license_files(plan), V1)
 
 
 def _several(plan: Plan, top: dict[str, Any]) -> dict[str, Any]:
@@ -151,9 +154,11 @@ def _several(plan: Plan, top: dict[str, Any]) -> dict[str, Any]:
         )
     for output in plan.outputs:
         inherit = {"from": staging, "run_exports": False} if output.files else None
-        outputs.append(
-            {"package": {"name": output.name}, "inherit": inherit, **_package(plan, output, {})}
-        )
+        package: dict[str, Any] = {"package": {"name": output.name}, "inherit": inherit}
+        package |= _package(plan, output, {})
+        if plan.has_cuda and not output.is_metapackage:
+            package["about"] = {"license_file": _license_files(plan)}
+        outputs.append(package)
     return {"build": {**top, "skip": _skip(plan.skip)}, "outputs": outputs}
 
 
@@ -161,11 +166,16 @@ def text(plan: Plan) -> str:
     first, *others = plan.outputs
     sources, top = list(map(_source, plan.sources)), {"number": Jinja("{{ number }}")}
     is_plain = len(sources) == 1 and not sources[0].selector
+    # Each output has a folder of its own, and a metapackage's has no licence of NVIDIA's.
+    licenses = [When(name, "") for name in plan.manifest.package.license_files]
+    if not others:
+        licenses = _license_files(plan)
     recipe = {
         "context": _context(plan),
         "recipe" if others else "package": {"name": first.name, "version": Jinja("{{ version }}")},
         "source": sources[0].value if is_plain else sources,
         **(_several(plan, top) if others else _package(plan, first, top)),
-        **sections.closing(plan, "homepage", "repository", "documentation"),
+        "about": sections.about(plan, licenses, "homepage", "repository", "documentation"),
+        "extra": sections.extra(plan),
     }
     return f"# {NOTICE}\nschema_version: 1\n\n{yaml_text.dump(_translated(recipe))}"

@@ -7,6 +7,7 @@ from recipe_gen.model.conditions import (
     CPU,
     CUDA,
     JETSON,
+    NEVER,
     Condition,
     Entry,
     Term,
@@ -23,7 +24,8 @@ def _releases(variant: Variant, among: Sequence[Variant]) -> Condition:
     if not variant.toolkit:
         return CPU
     (major, _), (end_major, end_minor) = variant.span
-    same_major = {other.span[0] for other in among if other.toolkit and other.span[0][0] == major}
+    neighbours = [other for other in among if other.toolkit and other.platform == variant.platform]
+    same_major = {other.span[0] for other in neighbours if other.span[0][0] == major}
     return all_of(
         Term("cuda", "==", str(major)),
         *[Term("cuda", ">=", variant.key)] * (variant.span[0] != min(same_major)),
@@ -37,11 +39,12 @@ def condition(chosen: Sequence[Variant], among: Sequence[Variant]) -> Condition:
         return CUDA
     parts = []
     for variant in chosen:
-        twins = [other for other in among if other.key == variant.key and other not in chosen]
+        releases = _releases(variant, among)
+        twins = [o for o in among if o not in chosen and o.remainder(releases) != NEVER]
         has_twin_here = any(other.platform == variant.platform for other in twins)
         parts.append(
             all_of(
-                _releases(variant, among),
+                releases,
                 *[conditions.on(variant.platform)] * bool(twins),
                 *[JETSON if variant.jetson else negated(JETSON)] * has_twin_here,
             )

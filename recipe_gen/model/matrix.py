@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from recipe_gen.carried.archs import Arch
 from recipe_gen.errors import InputError
-from recipe_gen.model import archs, environment, modules, targets, toolkits
+from recipe_gen.model import archs, environment, modules, targets, toolkits, windows
 from recipe_gen.model.conditions import ALWAYS, any_of
 from recipe_gen.model.manifest import Floors, Manifest, Matrix, PerVariant
 from recipe_gen.model.toolkits import Toolkit, Torch, release, short, toolkit_named
@@ -86,12 +86,24 @@ def _gcc_ceiling(matrix: Matrix, toolkit: Toolkit | None, torch: Torch | None) -
     return str(min(ceilings)) if ceilings else None
 
 
+def _for_torch_on_windows(manifest: Manifest, matrix: Matrix, asked: Toolkit) -> Toolkit:
+    """torch's own release, unless the project cannot use it or has a variant for it already."""
+    toolkit, floor = windows.toolkit_for_torch(asked), manifest.floors.cuda
+    is_too_old = floor is not None and release(toolkit.version) < release(floor)
+    if is_too_old or toolkit in map(toolkit_named, matrix.cuda):
+        return asked
+    return toolkit
+
+
 def _variants(
     manifest: Manifest, matrix: Matrix, platform: str, toolkit: Toolkit | None
 ) -> Iterator[Variant]:
     # A project that does not link torch may still ask for a list that some torch accepts.
     allowlist = _torch(manifest, matrix, toolkit)
     torch = allowlist if manifest.links_torch else None
+    text = _for(toolkit, matrix.archs)
+    if toolkit and torch and platform == "win-64":
+        toolkit = _for_torch_on_windows(manifest, matrix, toolkit)
     pinning = toolkit.pinning if toolkit else toolkits.cpu_pinning()
     ceiling = _gcc_ceiling(matrix, toolkit, torch) if platform.startswith("linux") else None
     pinning = dataclasses.replace(pinning, gcc=ceiling or pinning.gcc)
@@ -101,7 +113,6 @@ def _variants(
         return
 
     check_floor("CUDA", toolkit.version, manifest.floors.cuda)
-    text = _for(toolkit, matrix.archs)
     follows = text is not None and text.strip().lower() == FOLLOW_TORCH
     if follows and not (torch and release(torch.version, "torch") >= _FOLLOWED_SINCE):
         raise InputError(

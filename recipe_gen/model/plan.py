@@ -53,6 +53,10 @@ class Output(NamedTuple):
     missing_libraries: list[Entry]
     test: Test
 
+    @property
+    def is_metapackage(self) -> bool:
+        return not (self.script or self.files)
+
 
 class Carried(NamedTuple):
     """A folder of recipe_gen.carried: the modules that are needed, and their data."""
@@ -84,6 +88,10 @@ class Plan(NamedTuple):
     @property
     def has_windows(self) -> bool:
         return any(variant.is_windows for variant in self.variants.values())
+
+    @property
+    def has_cuda(self) -> bool:
+        return any(variant.toolkit for variant in self.variants.values())
 
     def only(self, is_windows: bool) -> "Plan":
         """With the variants that one shell builds."""

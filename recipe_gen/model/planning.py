@@ -14,7 +14,7 @@ from recipe_gen.model import (
     sources,
     toolkits,
 )
-from recipe_gen.model.conditions import CPU, CUDA, Condition, Term, negated
+from recipe_gen.model.conditions import CPU, CUDA, Condition, Term, any_of, negated
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.plan import Plan
 from recipe_gen.model.toolkits import release, short
@@ -28,17 +28,10 @@ class Place(NamedTuple):
     offered: Sequence[str] = ()  # the platforms that conda-forge would start jobs for
 
 
-def _other_platforms(platforms: set[str], offered: Sequence[str]) -> list[Condition]:
-    systems = {platform.partition("-")[0] for platform in platforms}
-    absent = [Term(system) for system in ("linux", "osx", "win") if system not in systems]
-    other_systems = [negated(Term(min(systems)))] if len(systems) == 1 else absent
-    unwanted = (p for p in offered if p not in platforms and p.partition("-")[0] in systems)
-    return [*other_systems, *map(conditions.on, unwanted)]
-
-
-def _skip(manifest: Manifest, variants: Sequence[Variant], place: Place) -> list[Condition]:
+def _skip(manifest: Manifest, variants: Sequence[Variant]) -> list[Condition]:
     """What a feedstock's pinning offers and this recipe was not rendered for."""
-    skip = _other_platforms({variant.platform for variant in variants}, place.offered)
+    rendered = any_of(*(conditions.on(variant.platform) for variant in variants))
+    skip = [negated(rendered)]
     backends = {variant.backend for variant in variants}
     skip += [term for term in (CPU, CUDA) if term.subject not in backends]
     # A release that is too new stops the build instead, and says what to do.
@@ -61,12 +54,24 @@ def _labelled(variants: Sequence[Variant]) -> dict[str, Variant]:
     }
 
 
+def _with_flags_enforced(manifest: Manifest, variants: Sequence[Variant]) -> Manifest:
+    """torch's builds read neither CXXFLAGS nor CUDAFLAGS, so only the wrappers can add to them."""
+    switches, parts = manifest.switches, manifest.forcing.parts
+    has_old_nvcc = any(v.toolkit and not v.toolkit.reads_append_flags for v in variants)
+    has_unread_flags = switches.cxx_flags or (switches.nvcc_flags and has_old_nvcc)
+    if "compilers" in parts or not (manifest.links_torch and has_unread_flags):
+        return manifest
+    forcing = manifest.forcing.model_copy(update={"parts": ["compilers", *parts]})
+    return manifest.model_copy(update={"forcing": forcing})
+
+
 def resolve(manifest: Manifest, variants: list[Variant], place: Place) -> Plan:
+    manifest = _with_flags_enforced(manifest, variants)
     review.check(manifest, variants)
     labelled, main = _labelled(variants), manifest.sources[0]
     shared_build, packages = outputs.resolve(manifest, variants, place.is_feedstock)
     is_fixed = not (main.path or sources.follows_version(manifest))
-    skip, too_old = _skip(manifest, variants, place), _too_old(manifest)
+    skip, too_old = _skip(manifest, variants), _too_old(manifest)
     if shared_build or all(output.for_each_python for output in packages):
         skip = list(dict.fromkeys(skip + too_old + manifest.build.skip))
     else:  # in the whole recipe's skip, Python would be a variant key of every output

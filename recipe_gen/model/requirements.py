@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from recipe_gen.model import choices, toolkits, windows
+from recipe_gen.model import choices, cuda_arch, toolkits, windows
 from recipe_gen.model.conditions import (
     CPU,
     CROSS,
@@ -94,6 +94,8 @@ def _of_a_build(
     elif manifest.forcing.parts or any(variant.follows_torch for variant in variants):
         needs_launcher = manifest.forcing.parts and windows.is_among(variants)
         found["build"] += [ANY_PYTHON, Entry("pip", WIN if needs_launcher else NEVER)]
+    elif any(variant.is_windows and variant.toolkit for variant in variants):
+        found["build"].append(Entry(ANY_PYTHON, all_of(WIN, CUDA)))  # it copies NVIDIA's licence
     found["host"] += [
         Entry(Jinja("cuda-version {{ cuda_compiler_version }}"), CUDA),
         Entry(Jinja("cudatoolkit {{ cuda_compiler_version }}"), in_image),
@@ -101,9 +103,7 @@ def _of_a_build(
     for name in libraries:
         exists = all_of(in_conda, windows.where_it_exists(name, variants))
         found["host"].append(Entry(toolkits.library_package(name), exists))
-    if manifest.matrix.cuda_arch:
-        oldest = choices.grouped(variants, lambda v: v.archs and v.archs.native[0].plain)
-        found["host"] += [Entry(f"cuda-arch {entry.value}.*", entry.when) for entry in oldest]
+    found["host"] += cuda_arch.host_requirements(manifest, variants)
     found["run"] += [Entry("__cuda", CUDA), Entry("cudatoolkit", in_image)]
     if not any(map(toolkits.is_linked, libraries)):
         # The runtime is static, so any driver and any other library of the same major will do.

@@ -84,6 +84,11 @@ class Toolkit:
         return self.pinning.compiler == "nvcc"
 
     @property
+    def reads_append_flags(self) -> bool:
+        """Whether nvcc adds NVCC_APPEND_FLAGS to its arguments."""
+        return release(self.version) >= (11, 5)
+
+    @property
     def has_jetson_build(self) -> bool:
         """Whether conda-forge has a separate toolkit for Jetson. From 13 on, one serves all."""
         return self.version == str(_table()["jetson"]["cuda"])
@@ -163,6 +168,17 @@ def macos() -> tuple[str, str]:
 def msvc() -> str:
     """conda-forge's compiler package on Windows."""
     return str(_table()["windows"]["compiler"])
+
+
+def torch_cudas_on_windows() -> dict[str, str]:
+    """By the release that conda-forge builds torch with on Linux, where Windows has another."""
+    return dict(_table()["windows"]["torch-cudas"])
+
+
+def cuda_arch_version(toolkit: Toolkit) -> str | None:
+    """The version of conda-forge's cuda-arch that goes with a toolkit."""
+    versions: dict[str, str] = _table()["cuda-arch"]
+    return versions.get(toolkit.version.partition(".")[0])
 
 
 def is_linked(name: str) -> bool:

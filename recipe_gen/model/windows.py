@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from recipe_gen.model import conditions
+from recipe_gen.model import conditions, toolkits
 from recipe_gen.model.conditions import NEVER, UNIX, Condition, Entry, all_of
 from recipe_gen.model.manifest import Build, Manifest
+from recipe_gen.model.toolkits import Toolkit
 from recipe_gen.model.variant import Variant
 
 LEFT_OUT_PARTS = ("fast",)  # of the forced toolchain. They change only a build's cost.
@@ -15,6 +16,17 @@ _DRIVER_FILES = {"libcuda.so": "nvcuda.dll", "libnvidia-ml.so": "nvml.dll"}
 
 def is_among(variants: Sequence[Variant]) -> bool:
     return any(variant.is_windows for variant in variants)
+
+
+def toolkit_for_torch(asked: Toolkit) -> Toolkit:
+    """What a project that links torch is built with, in place of the release in its matrix."""
+    return toolkits.toolkit(toolkits.torch_cudas_on_windows().get(asked.version, asked.version))
+
+
+def follows_torchs_cuda(variant: Variant) -> bool:
+    """Whether its release is one that only torch, and not conda-forge's pinning, has on Windows."""
+    releases = toolkits.torch_cudas_on_windows().values()
+    return variant.is_windows and variant.torch is not None and variant.key in releases
 
 
 def where_it_exists(library: str, variants: Sequence[Variant]) -> Condition:

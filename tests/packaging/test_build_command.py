@@ -175,7 +175,8 @@ def test_an_adopted_recipe(tmp_path, form, fault, verdict):
             "conda-forge",
         ),
     }[form]
-    said = run_in("tools", *command, cwd=tmp_path / "tiny", check=False)
+    driver = {"CONDA_OVERRIDE_CUDA": "12.9"}
+    said = run_in("tools", *command, cwd=tmp_path / "tiny", env=driver, check=False)
     assert (verdict in said.stdout, said.returncode == 0) == (True, fault == "arch"), said.stdout[
         -3000:
     ]

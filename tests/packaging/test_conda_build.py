@@ -25,7 +25,7 @@ def test_a_cuda_package_builds_and_passes_its_tests(tmp_path):
         '"Quantizer and transformer kernels for PyTorch"',
         json.dumps(HOSTILE),
     )
-    render(project, "--cuda", "12.9", "--arch", "6.1")
+    render(project, "--cuda", "12.9", "--arch", "6.1", "--python", "3.12")
     log = mambabuild(project, tmp_path / "channel").stdout
     assert log.count("2 of 2 modules are sound") == 2
     assert "ok libdsops_cuda: 72 functions sm_61 compute_61" in log
@@ -48,6 +48,7 @@ def test_a_cuda_package_builds_and_passes_its_tests(tmp_path):
     assert ["Pass --prefix" in line for line in report["not_checked"]] == [True]
     assert report["promised_targets"] == ["sm_61", "compute_61"]
     run_in("tools", "cph", "extract", library, "--dest", tmp_path / "library")
+    assert "NVIDIA" in (tmp_path / "library/info/licenses/nvidia-licenses/LICENSE").read_text()
     code = fatbins(tmp_path / "library/lib/libdsops_cuda.so.0")
     assert code == [{"sm_61", "compute_61"}] * len(sources.find(CSRC))
 
@@ -56,7 +57,7 @@ def test_a_cuda_package_builds_and_passes_its_tests(tmp_path):
 def test_the_committed_recipe_builds_and_the_solver_picks_the_right_variant(tmp_path):
     channel = tmp_path / "channel"
     log = mambabuild(checkout(tmp_path / "project"), channel).stdout
-    assert log.count(SELFTEST_PASSED) == 3
+    assert log.count(SELFTEST_PASSED) == 6  # three variants, for two Pythons
     (package,) = (channel / "linux-64").glob("libdsops-*-cuda129_*")
     assert package.stat().st_size <= 15e6
 
@@ -72,15 +73,17 @@ def test_both_formats_give_the_same_dependencies_and_files(tmp_path):
     rattler = ["rattler-build", "build", "-r", "recipe", "-m", "conda_build_config.yaml"]
     for form in ("meta", "v1"):
         channel = tmp_path / form
-        render(project, "--cuda", "12.9", "--arch", "9.0", "--format", form)
+        render(project, "--cuda", "12.9", "--arch", "9.0", "--python", "3.12", "--format", form)
         if form == "meta":
             log = mambabuild(project, channel).stdout
         else:
             options = ("-c", "conda-forge", "--output-dir", channel)
-            log = run_in("tools", *rattler, *options, cwd=project).stdout
+            driver = {"CONDA_OVERRIDE_CUDA": "12.9"}
+            log = run_in("tools", *rattler, *options, cwd=project, env=driver).stdout
         assert log.count("2 of 2 modules are sound") == 2
         (package,) = channel.glob("linux-64/dsops-*")
         run_in("tools", "cph", "extract", package, "--dest", channel / "files")
+        assert (channel / "files/info/licenses/nvidia-licenses/LICENSE").is_file()
         index, paths = (
             json.loads((channel / f"files/info/{name}.json").read_text())
             for name in ("index", "paths")

@@ -58,7 +58,10 @@ def test_the_exact_variant_set_with_every_test(rendered):
 
 
 def test_cuda_11_2_alone(rendered):
-    assert set(rendered(ROOT, "--cuda", "11.2")) == {"cuda112_", "cuda112_py312"}
+    assert set(rendered(ROOT, "--cuda", "11.2", "--python", "3.12")) == {
+        "cuda112_",
+        "cuda112_py312",
+    }
 
 
 def test_a_project_that_links_torch_on_arm(rendered, project):

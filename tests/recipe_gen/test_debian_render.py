@@ -96,6 +96,23 @@ def test_the_conda_recipe_and_a_packagers_changelog_are_left_alone(cli, project)
     assert cli("render", project, *DEBIAN)[0] == 0
     assert "My own change" in changelog.read_text()
     assert snapshot(project.parent / "recipe") == conda
+    edit(project, '"1.11"', '"1.11.1"')
+    code, _, error = cli("render", project, *DEBIAN)
+    assert (code, "dch --newversion 1.11.1" in error) == (2, True)
+    edit(changelog, "(1.11)", "(2:1.11.1+dfsg-3)")
+    assert cli("render", project, *DEBIAN)[0] == 0
+
+
+def test_only_the_cuda_package_gets_nvidias_licence(cli, project):
+    cli("render", project, *DEBIAN)
+
+    def steps(profiles):
+        make = ("make", "-nf", "debian/rules", "override_dh_auto_install")
+        return run_on_debian(f"DEB_BUILD_PROFILES={profiles}", *make, cwd=project.parent).stdout
+
+    copied = "/nvidia-cuda-toolkit/copyright debian/python3-tiny-cuda/usr/share/doc/"
+    assert copied in steps("pkg.tiny.cuda")
+    assert "nvidia" not in steps("")
 
 
 @pytest.mark.parametrize(

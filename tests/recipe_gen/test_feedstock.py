@@ -184,7 +184,8 @@ def test_a_fast_job_shares_its_passes_between_pythons(cli, upstream, tmp_path, f
     cli("render", feedstock, *flags)
     cli("render", feedstock, *flags, "--python", "3.12,3.13", "-o", tmp_path / "local")
     shutil.copy(tmp_path / "local/conda_build_config.yaml", feedstock / "pins.yaml")
-    said = run_in("tools", *BUILDERS[form].split(), cwd=feedstock).stdout
+    driver = {"CONDA_OVERRIDE_CUDA": "12.9"}  # as conda-forge's CI sets it
+    said = run_in("tools", *BUILDERS[form].split(), cwd=feedstock, env=driver).stdout
     names = sorted(
         path.name.partition("-1.10-")[0] for path in feedstock.glob("out/linux-64/tiny*")
     )

@@ -106,14 +106,19 @@ def test_the_build_for_the_most_gpus_comes_first_and_cuda_arch_is_an_option(cli,
     edit(project, "[matrix]", "[matrix]\ncuda-arch = true")
     cli("render", project, "--format", form, "--cuda", "none,12.9,13.0")
     lint(project.parent)
+    rows = rendered(project.parent)
     found = {
-        row["variant"]: (row["number"], [spec for spec in row["host"] if "cuda-arch" in spec])
-        for row in rendered(project.parent)
+        row["variant"]: (
+            row["number"],
+            [spec.removesuffix(".*") for spec in row["host"] if "cuda-arch" in spec],
+        )
+        for row in rows
     }
+    assert len(rows) == 3
     assert found == {
         "cpu": (0, []),
-        "cuda129": (300, ["cuda-arch 6.0.*"]),
-        "cuda130": (200, ["cuda-arch 7.5.*"]),
+        "cuda129": (300, ["cuda-arch 5.0"]),
+        "cuda130": (200, ["cuda-arch 7.5"]),
     }
     cli("render", project, "--cuda", "12.9,13.0", "--arch", "8.0")
     assert {row["number"] for row in rendered(project.parent)} == {200}
