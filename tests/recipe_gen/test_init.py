@@ -279,6 +279,14 @@ def test_the_wrappers_are_carried_where_needed(source, init, flags, kernel, reas
     assert ("compilers" in found["forcing"]["parts"], reason in found["text"]) == (True, True)
 
 
+def test_the_wrappers_are_carried_for_the_cpu_variants_flags(source, init):
+    setup = """\
+on_cpu = CppExtension("ops", both[:1], extra_compile_args=["-march=" + "native"])
+setup(**about, ext_modules=[CUDAExtension("ops", both) if CUDA_HOME else on_cpu])
+"""
+    assert init(source(setup))["forcing"]["parts"] == ["compilers"]
+
+
 def test_an_empty_submodule_is_named(source, cli, tmp_path):
     files = {
         ".gitmodules": '[submodule "c"]\n\tpath = third/cutlass\n',

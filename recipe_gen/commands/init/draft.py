@@ -186,12 +186,14 @@ def _opt_in_switches(found: Findings, channel: Channel, wanted: needs.Needs) -> 
 
 def _forcing(root: Path, found: Findings, kinds: set[str], scripts: list[str]) -> Iterator[str]:
     extensions, guessed = found.every_extension(), found.wanted.error
-    flags = " ".join(flag for extension in extensions for flag in extension.flags)
+    of_all_variants = [*extensions, *found.cpu_only]
+    flags = " ".join(flag for extension in of_all_variants for flag in extension.flags)
     files = (root / name for name in [*scripts, "setup.cfg"])
     texts = "\n".join(scan.read(path) for path in files if path.is_file())
     reasons: dict[str, dict[str, object]] = {
         "compilers": {
-            "it compiles for this processor": re.search(r"-m(arch|cpu|tune)=native", flags),
+            "it compiles for this processor": re.search(r"-m(arch|cpu|tune)=native", flags)
+            or "asks about the processor" in kinds,
             "it fixes a C++ standard that torch may outgrow": re.search(r"-std=(c|gnu)\+\+1", flags)
             and any(extension.links_torch for extension in extensions),
             "it chooses its own archs": any(map(arch_lists.is_own, extensions))
