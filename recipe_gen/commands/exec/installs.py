@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +36,11 @@ class Install(NamedTuple):
     @property
     def title(self) -> str:
         return f"{self.name} {self.version}"
+
+
+class Installed(NamedTuple):
+    requested: list[Install]  # not those that came only as dependencies
+    new_files: set[Path]  # of every distribution that the command installed
 
 
 def required_names(requirements: Iterable[str]) -> set[str]:
@@ -85,10 +90,18 @@ def _name(info: Path) -> str:
     return canonicalize_name(info.name.partition("-")[0])
 
 
-def _libraries(info: Path) -> Iterator[Path]:
-    for file in importlib.metadata.PathDistribution(info).files or ():
-        if LIBRARY.fullmatch(file.name) and not BUNDLED.match(file.as_posix()):
-            yield Path(os.path.normpath(info.parent / file))
+def _files(info: Path) -> list[Path]:
+    listed = importlib.metadata.PathDistribution(info).files or ()
+    return [Path(os.path.normpath(info.parent / file)) for file in listed]
+
+
+def _libraries(info: Path) -> list[Path]:
+    return [
+        path
+        for path in _files(info)
+        if LIBRARY.fullmatch(path.name) and path.is_file()
+        if not BUNDLED.match(os.path.relpath(path, info.parent))
+    ]
 
 
 def _is_prebuilt(info: Path) -> bool:
@@ -114,8 +127,8 @@ def _requested(command: CommandLine, infos: list[Path]) -> list[Path]:
     return list(first_copies.values())
 
 
-def find(command: CommandLine, python_path: Sequence[str], start: int) -> list[Install]:
-    """Without those that came only as dependencies. `start` is a file time, in ns."""
+def find(command: CommandLine, python_path: Sequence[str], start: int) -> Installed:
+    """`start` is a file time, in ns."""
     infos = [
         record.parent
         for folder in _site_folders(command, python_path)
@@ -130,13 +143,14 @@ def find(command: CommandLine, python_path: Sequence[str], start: int) -> list[I
     for info in new:
         if info not in chosen and (_origin(info) or _name(info) not in dependencies):
             chosen.append(info)
-    return [
+    requested = [
         Install(
             name=_name(info),
             version=info.stem.partition("-")[2],
-            libraries=list(filter(Path.is_file, _libraries(info))),
+            libraries=_libraries(info),
             is_new=info in new,
             is_prebuilt=_is_prebuilt(info),
         )
         for info in chosen
     ]
+    return Installed(requested, {path for info in new for path in _files(info)})

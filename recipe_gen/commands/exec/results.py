@@ -17,7 +17,7 @@ from recipe_gen.carried.op_test.units import Unit
 from recipe_gen.commands.audit import libraries
 from recipe_gen.commands.exec import installs
 from recipe_gen.commands.exec.command_line import CommandLine
-from recipe_gen.commands.exec.installs import Install
+from recipe_gen.commands.exec.installs import Install, Installed
 from recipe_gen.commands.exec.outputs import Written
 
 _MAX_METADATA = 2**20  # bytes that are searched for requirements
@@ -107,21 +107,21 @@ def _reused_libraries(command: CommandLine, older: Sequence[Path]) -> list[Path]
     ]
 
 
-def read(command: CommandLine, written: Written, installed: list[Install]) -> Results:
-    paths = dict(written.libraries)
+def read(command: CommandLine, written: Written, installation: Installed) -> Results:
+    # With pip's --target, installed files are among the written ones.
+    installed, installed_files = installation
+    paths = {path: copy for path, copy in written.libraries.items() if path not in installed_files}
+    other_paths = [path for path in written.other_binaries if path not in installed_files]
     reused: set[Path] = set()
     for install in installed:
-        for path in install.libraries:
-            if install.is_prebuilt:  # which may lie among the written files, with --target
-                paths.pop(path, None)
-            else:
-                paths[path] = path
-            if not install.is_new:
-                reused.add(path)
+        if not install.is_prebuilt:
+            paths.update({path: path for path in install.libraries})
+        if not install.is_new:
+            reused.update(install.libraries)
     packages = dict([*_read_wheels(written.wheels), *_read_libraries(paths)])
     other_binaries = {}
     if not _hold_gpu_code(packages.values()):
-        other_binaries = dict(_read_other_binaries(written.other_binaries))
+        other_binaries = dict(_read_other_binaries(other_paths))
         is_packaged = any(each.libraries and not each.is_prebuilt for each in installed) or any(
             package.binaries for package in packages.values() if not package.is_library
         )
