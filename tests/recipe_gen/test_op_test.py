@@ -241,7 +241,8 @@ def test_it_runs_on_python_3_8(cli, project, tmp_path):
     where = ("-p", tmp_path / "env", "--override-channels", "-c", "conda-forge")
     run(manager, "create", "-qy", *where, "python=3.8", "lz4", "zstandard")
     python = tmp_path / "env/bin/python"
-    nvcc = ("nvcc", "-shared", "-Xcompiler=-fPIC", f"-I{tmp_path}/env/include/python3.8")
+    include = tmp_path / "env/include"
+    nvcc = ("nvcc", "-shared", "-Xcompiler=-fPIC", f"-I{include}", f"-I{include}/python3.8")
     sources = (TINY / "module.c", TINY / "kernel.cu")
     run(*nvcc, *sources, SM_90, PTX_90, "-o", tmp_path / "tiny_kernels.so")
     assert cli("render", project, "--python", "3.8", "--arch", "9.0")[0] == 0
