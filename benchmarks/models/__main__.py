@@ -8,6 +8,7 @@ from benchmarks.models import decode, train, ways
 
 SUITES = {
     "cpu": decode.on_the_cpu,
+    "host": decode.host_time,
     "generate": decode.generate,
     "graph": decode.in_a_graph,
     "train": train.table,
@@ -21,7 +22,7 @@ def main() -> None:
     )
     parser.add_argument("--ways", nargs="+", choices=list(ways.WAYS), default=list(ways.WAYS))
     args = parser.parse_args()
-    present = list(SUITES) if torch.cuda.is_available() else ["cpu"]
+    present = list(SUITES) if torch.cuda.is_available() else ["cpu", "host"]
     if unknown := set(args.suites) - set(present):
         parser.error(f"this machine can run {', '.join(present)}, not {', '.join(unknown)}")
     for suite in (name for name in present if name in (args.suites or present[-3:])):

@@ -97,3 +97,20 @@ def on_the_cpu(_: list[str]) -> Iterator[list[Any]]:
     ways.int4(models["int4, patched"])
     runs = {name: _generating(model, 16, prompt=1) for name, model in models.items()}
     return _table(f"{torch.get_num_threads()} threads", models, _rates(runs, 16, rounds=3))
+
+
+@torch.no_grad()
+def host_time(_: list[str]) -> Iterator[list[Any]]:
+    """What a decoding step costs the host, with the checks that a patched module makes."""
+    models = {"eager": shapes.tiny_llama(), "dsops": shapes.tiny_llama()}
+    dsops.patch(models["dsops"])
+    token = torch.ones(1, 1, dtype=torch.int64)
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for name in list(models) * 200:
+        cache = models[name](token).past_key_values
+        start = time.thread_time()
+        models[name](token, past_key_values=cache)
+        times[name].append(time.thread_time() - start)
+    yield ["A tiny Llama of 8 layers", "CPU ms a token"]
+    for name, seconds in times.items():
+        yield [name, f"{1000 * statistics.median(seconds):.2f}"]

@@ -28,6 +28,19 @@ def llama(size: str, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
+def tiny_llama() -> Any:
+    """So small that its time is all Python's."""
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=8,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
 def tokens(batch: int, length: int, device: str) -> torch.Tensor:
     return torch.randint(
         VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(0)

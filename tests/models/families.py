@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import dsops
+from dsops import _plans
 
 COMMON = {
     "vocab_size": 211,
@@ -75,3 +76,12 @@ def assert_same(ours, theirs, tolerance=2e-4):
     for got, expected in zip(ours, theirs, strict=True):
         assert got.dtype == expected.dtype
         assert (got - expected).float().norm() <= tolerance * expected.float().norm()
+
+
+def record_launches(monkeypatch):
+    """A list that collects the names of the ops that reach a kernel."""
+    names, real = [], _plans._plan
+    monkeypatch.setattr(_plans, "scan", lambda args: None)
+    monkeypatch.setattr("dsops._registry.scan", lambda args: None)
+    monkeypatch.setattr(_plans, "_plan", lambda op, args: names.append(op.name) or real(op, args))
+    return names

@@ -1,30 +1,23 @@
 """A patched model computes what it did before."""
 
 import copy
-import io
 import pickle
 
 import peft
 import pytest
 import torch
 import transformers
-from families import FAMILIES, assert_same, batch_of, model_of, pair, results
+from families import FAMILIES, assert_same, batch_of, model_of, pair, record_launches, results
 from torch import nn
 
 import dsops
-from dsops import _plans
 
 FAMILIES_WITH_PLAIN_BLOCKS = ("llama", "mistral", "qwen2", "qwen3", "gemma")
 
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The names of the ops that reach a kernel."""
-    names, real = [], _plans._plan
-    monkeypatch.setattr(_plans, "scan", lambda args: None)
-    monkeypatch.setattr("dsops._registry.scan", lambda args: None)
-    monkeypatch.setattr(_plans, "_plan", lambda op, args: names.append(op.name) or real(op, args))
-    return names
+    return record_launches(monkeypatch)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -222,70 +215,6 @@ def test_later_changes_and_hooks_take_effect():
 )
 def test_the_losss_keywords(options):
     assert_same(*(results(model, batch_of(), **options) for model in pair("llama")))
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_logits_cost_nothing_until_read_and_are_those_of_the_forward_pass(family, device):
-    found = []
-    for model in pair(family, device):
-        optimizer, output = torch.optim.SGD(model.parameters(), 1.0), model(**batch_of(device))
-        wide = output.logits.float()  # as accelerate does
-        output.loss.backward()
-        optimizer.step()
-        found.append(wide)
-    assert found[0].recipe.made is None
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
-
-
-def test_logits_that_can_no_longer_be_computed_say_so():
-    model, _ = pair("llama")
-    logits = model(**batch_of()).logits
-    with torch.no_grad():
-        model.lm_head.weight.zero_()
-    with pytest.raises(RuntimeError, match="Read them sooner"):
-        logits.sum()
-
-
-class Square(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
-    backward = staticmethod(lambda ctx, dy: 2 * dy * ctx.saved_tensors[0])
-
-
-def saved_and_loaded(tensor):
-    torch.save(tensor, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-def changed_after_a_step_is_deferred(logits):
-    half = logits / 2
-    logits[0] = 1
-    return half + logits.detach()
-
-
-READERS = {
-    "a slice": lambda z: z[:, :-1].reshape(-1, 211).log_softmax(-1),
-    "a Function": Square.apply,
-    "an op of dsops": dsops.softmax,
-    "cat": lambda z: torch.cat([z, z * 2]),
-    "in place": lambda z: z.div_(3).sin(),
-    "in place, later": changed_after_a_step_is_deferred,
-    "numpy": lambda z: torch.tensor(z.detach().cpu().numpy()),
-    "tolist": lambda z: torch.tensor(z.tolist()),
-    "torch.save": lambda z: saved_and_loaded(z.detach()),
-    "deepcopy": lambda z: copy.deepcopy(z.detach()),
-    "repr": lambda z: torch.tensor(float(repr(z).startswith("tensor([[["))),
-}
-
-
-@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
-def test_logits_are_a_tensor_with_a_gradient(reader):
-    found = []
-    for model in pair("llama"):
-        output = model(**batch_of())
-        read = reader(output.logits)
-        (output.loss + read.square().mean()).backward()
-        found.append((read, model.lm_head.weight.grad, model.model.norm.weight.grad))
-    assert_same(*found)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -206,7 +206,7 @@ def _as_batch(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return (x[None], target[None]) if is_one_row else (x, target)
 
 
-def _reduced(
+def reduced(
     loss: Tensor, reduction: str, target: Tensor, ignored: int, weight: Tensor | None = None
 ) -> Tensor:
     if reduction == "none":
@@ -238,7 +238,7 @@ def cross_entropy(
     options = _options(ignore_index, reduction, label_smoothing, softcap)
     _check.no_gradient({"weight": weight}, "the classes' weights have none")
     loss = _cross_entropy(*_as_batch(logits, target), weight, *options)
-    return _reduced(loss, reduction, target, ignore_index, weight)
+    return reduced(loss, reduction, target, ignore_index, weight)
 
 
 def linear_cross_entropy(
@@ -264,4 +264,44 @@ def linear_cross_entropy(
         loss = _of_all_rows(*layer, batch, *options, *wanted)[0]
     else:
         loss = _of_each_row(*layer, batch, *options)
-    return _reduced(loss, reduction, target, ignore_index)
+    return reduced(loss, reduction, target, ignore_index)
+
+
+# The parts of the summed loss, for a caller that builds autograd's graph itself. A layer is x, the
+# weight, and the bias or None.
+
+
+def sum_and_unit_gradients(
+    layer: Sequence[Any],
+    target: Tensor,
+    ignore_index: int,
+    softcap: float | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Sequence[Any]]:
+    """In fp16 there are no gradients yet, as they would underflow without a GradScaler's factor."""
+    options = _options(ignore_index, "sum", 0.0, softcap)
+    if layer[0].dtype == torch.float16 or not any(wanted):
+        return _of_each_row(*layer, target, *options).sum(), ()
+    loss, *gradients = _of_all_rows(*layer, target, *options, *wanted)
+    return loss, gradients
+
+
+def layer_gradients(
+    layer: Sequence[Any],
+    target: Tensor,
+    ignore_index: int,
+    softcap: float | None,
+    wanted: Sequence[bool],
+    unit_gradients: Sequence[Any],
+    dsum: Tensor,
+) -> Any:
+    if unit_gradients:
+        dtypes = [None if tensor is None else tensor.dtype for tensor in layer]
+        return _scaled(unit_gradients, dtypes, wanted, dsum)
+    options = _options(ignore_index, "sum", 0.0, softcap)
+    return _recomputed((*layer, target), options, wanted, dsum.expand(target.shape))
+
+
+def logits_gradient(logits: Tensor, target: Tensor, ignore_index: int, dsum: Tensor) -> Tensor:
+    options = _options(ignore_index, "sum", 0.0, None)
+    return _backward(logits, target, None, *options, dsum.expand(target.shape))[0]  # type: ignore[no-any-return]

@@ -5,67 +5,80 @@ import inspect
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Linear, Module
+from torch.nn import Module
 
-from dsops._patch import layers, probe
-from dsops._patch.swap import Replacement, called, is_unobserved, replacement_of
+from dsops._patch import calls, dependencies, layers, probe, verify
+from dsops._patch.guard import Guard
+from dsops._patch.swap import Replacement, replacement_of
 
 _FIRST, _SECOND = "input_layernorm", "post_attention_layernorm"
 _CHILDREN = {_FIRST, "self_attn", _SECOND, "mlp"}
 
 
-def _methods(original: Any, defaults: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
-    keywords = dict(defaults)
+def _can_add(norm: Any) -> bool:
+    kind = type(norm)
+    is_patched = hasattr(kind, "_dsops_add") and kind.forward is kind._dsops_forward
+    return is_patched and calls.only_runs_forward(norm)
+
+
+def _methods(
+    original: Any, holds: Guard, defaults: dict[str, Any], keywords: frozenset[str]
+) -> dict[str, Any]:
+    def understands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        for name in kwargs:
+            if name not in keywords:
+                return False
+        return len(args) == 1
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        children = self._modules
-        norm = children[_SECOND]
-        if len(args) != 1 or not (hasattr(type(norm), "_dsops_add") and is_unobserved(norm)):
+        if not (understands(args, kwargs) and holds(self)):
             return original.forward(self, *args, **kwargs)
-        normal = called(children[_FIRST])(args[0])
-        attended, _ = called(children["self_attn"])(hidden_states=normal, **{**keywords, **kwargs})
-        normal, total = norm._dsops_add(attended, args[0])
-        return total + called(children["mlp"])(normal)
+        children, x = self._modules, args[0]
+        normal = calls.called(children[_FIRST])(x)
+        attention = calls.called(children["self_attn"])
+        attended, _ = attention(hidden_states=normal, **{**defaults, **kwargs})
+        norm = children[_SECOND]
+        if _can_add(norm):
+            normal, total = norm._dsops_add(attended, x)
+        else:
+            total = x + attended
+            normal = norm(total)
+        return total + calls.called(children["mlp"])(normal)
 
     return {"forward": forward}
 
 
-class _Token:
-    """Stands for an argument that the block must only pass on."""
-
-    def __bool__(self) -> bool:
-        raise probe.Unsuitable("it depends on its other arguments")
+def _layer() -> Any:
+    weight = probe.sample(8, 8, size=0.3).detach()
+    return lambda x: (x.float() @ weight).tanh().to(x.dtype)
 
 
-class _Stub(Linear):
-    def __init__(self) -> None:
-        super().__init__(8, 8, device="cpu", dtype=probe.DTYPE)
+def _probe(module: Module, defaults: dict[str, Any], keywords: frozenset[str]) -> None:
+    functions = {name: _layer() for name in sorted(_CHILDREN)}
+    received: dict[str, Any] = {}
 
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).tanh()
+    def attention(*, hidden_states: Tensor, **others: Any) -> Any:
+        received.clear()
+        received.update(others)
+        return functions["self_attn"](hidden_states), None
 
+    def expected(x: Tensor) -> Any:
+        total = x + functions["self_attn"](functions[_FIRST](x))
+        return total + functions["mlp"](functions[_SECOND](total))
 
-class _Attention(_Stub):
-    def forward(self, *, hidden_states: Tensor, **given: Any) -> Any:  # type: ignore[override]
-        self.given = given
-        return super().forward(hidden_states), None
-
-
-def _probe(module: Module, defaults: dict[str, Any]) -> None:
-    stubs = {name: _Attention() if name == "self_attn" else _Stub() for name in sorted(_CHILDREN)}
-
-    def expected(x: Tensor) -> Tensor:
-        total = x + _Stub.forward(stubs["self_attn"], stubs[_FIRST](x))
-        return total + stubs["mlp"](stubs[_SECOND](total))  # type: ignore[no-any-return]
-
+    stubs = {name: probe.Stub(function) for name, function in functions.items()}
+    stubs["self_attn"] = probe.Stub(attention)
     for call in probe.calls(module, _modules=stubs):
-        for given in ({}, {name: _Token() for name in (*defaults, "any_other")}):
+        for given in ({}, {name: probe.Token() for name in keywords}):
             probe.matching(
                 functools.partial(call, **given), {None: expected}, [probe.sample(2, 3, 8)]
             )
-            if stubs["self_attn"].given != defaults | given:
+            sent = defaults | given
+            if received.keys() != sent.keys() or any(received[k] is not sent[k] for k in sent):
                 raise probe.Unsuitable("it does not hand its attention just its own arguments")
+        for dtype in probe.HALF_DTYPES:
+            probe.check_roughly(call, expected, [probe.sample(2, 3, 8).to(dtype)])
 
 
 def pre_norm(module: Module) -> dict[Module, Replacement] | None:
@@ -76,11 +89,13 @@ def pre_norm(module: Module) -> dict[Module, Replacement] | None:
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
     if not all(value is None or isinstance(value, bool) for value in defaults.values()):
         return None
+    keywords = calls.COMMON_KEYWORDS | calls.LOSS_KEYWORDS | frozenset(defaults)
     try:
-        if not (own := replacement_of(norm) or (layers.norm(norm) or {}).get(norm)):
+        if not (norm_replacement := replacement_of(norm) or (layers.norm(norm) or {}).get(norm)):
             return None
-        with probe.isolated():
-            _probe(module, defaults)
+        dependencies.check_only_calls_children(module)
+        state, _ = verify.module(_probe, module, _CHILDREN, defaults, keywords)
     except probe.Unsuitable:
         return None
-    return {module: Replacement(f"add_{own.ops}", _methods, (tuple(defaults.items()),))}
+    ops = f"add_{norm_replacement.ops}"
+    return {module: Replacement(ops, _methods, (defaults, keywords), state)}

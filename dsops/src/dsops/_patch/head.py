@@ -3,28 +3,19 @@
 import functools
 import inspect
 import threading
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter, functional
 
-from dsops import _autocast, _watchers
-from dsops._loss import cross_entropy, linear_cross_entropy
-from dsops._patch import logits as lazy
-from dsops._patch import probe
-from dsops._patch.swap import Replacement, is_servable, is_unobserved, own_class
+from dsops import _autocast, _loss, _watchers
+from dsops._patch import calls, head_probe, probe, verify
+from dsops._patch import logits as deferred_logits
+from dsops._patch.guard import Guard
+from dsops._patch.swap import Replacement, own_class, replacement_of
 
-_state = threading.local()  # has_labels: this thread is in a forward pass that ends in a loss
-
-_KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")
-# transformers hands its loss all of a call's other keywords. Any but these may be meant for it.
-_FOR_THE_LAYERS = {
-    *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
-    *("use_cache", "is_causal", "position_ids", "cache_position", "seq_idx"),
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-}
+_thread = threading.local()  # ends_in_loss: this thread is in a forward pass that calls our loss
 
 
 def _shifted_loss(
@@ -46,25 +37,40 @@ def _shifted_loss(
     return loss_of(logits, target, ignore_index=ignore_index, reduction="sum") / num_items_in_batch
 
 
-def _torchs(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, -2), target.flatten(), **options)
+def _torchs(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Any:
+    """Not through torch.nn.functional, whose cross_entropy another library may have replaced."""
+    rows, code = logits.flatten(0, -2).float(), {"mean": 1, "sum": 2}[reduction]
+    return torch.ops.aten.cross_entropy_loss(rows, target.flatten(), None, code, ignore_index)
 
 
-def _ours(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-    if _watchers.is_compiling() or not (found := lazy.unread(logits)):
-        return cross_entropy(logits, target, **options)
-    (x, weight, bias), layer = found[0].tensors, weakref.ref(found[0])
-    loss = linear_cross_entropy(x, weight, target, bias, softcap=found[1], **options)
-
-    def keep_for_late_readers(_: Tensor) -> None:
-        if alive := layer():  # the caller still holds logits that are not computed
-            alive.copy_parameters()
-
-    loss.register_hook(keep_for_late_readers)
-    return loss
+def _ours(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    if not _watchers.is_compiling():
+        if deferred_logits.can_fuse(logits):
+            total = deferred_logits.summed_loss(logits, target, ignore_index)
+            return _loss.reduced(total, reduction, target, ignore_index)
+        if logits.requires_grad and torch.is_grad_enabled():
+            logits = logits.clone()  # backward reads them, and the caller may change them first
+    return _loss.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
 
 
-def _model_methods(original: Any, theirs: Any) -> dict[str, Any]:
+def _understood_options(
+    logits: Any, labels: Any, vocab_size: Any = None, *more: Any, **kwargs: Any
+) -> dict[str, Any] | None:
+    """The keywords for `_shifted_loss`, if that understands every argument of this call."""
+    options = {key: value for key, value in kwargs.items() if key not in calls.COMMON_KEYWORDS}
+    if more or not all(key in calls.LOSS_KEYWORDS for key in options):
+        return None
+    if not calls.is_servable(logits) or logits.dim() < 2 or logits.shape[-1] != vocab_size:
+        return None
+    target = labels if options.get("shift_labels") is None else options["shift_labels"]
+    if not isinstance(target, Tensor) or target.dtype is not torch.int64 or target.dim() == 0:
+        return None
+    if target.numel() * vocab_size != logits.numel() or not logits.numel():
+        return None
+    return options if type(options.get("ignore_index", 0)) is int else None
+
+
+def _model_methods(original: Any, holds: Guard, theirs: Any) -> dict[str, Any]:
     position = list(inspect.signature(original.forward).parameters).index("labels") - 1
 
     @functools.wraps(original.forward)
@@ -72,18 +78,18 @@ def _model_methods(original: Any, theirs: Any) -> dict[str, Any]:
         labels = args[position] if position < len(args) else kwargs.get("labels")
         if labels is None or _watchers.is_compiling():
             return original.forward(self, *args, **kwargs)
-        _state.has_labels = True
+        outer = getattr(_thread, "ends_in_loss", False)
+        _thread.ends_in_loss = self.loss_function is loss
         try:
             return original.forward(self, *args, **kwargs)
         finally:
-            _state.has_labels = False
+            _thread.ends_in_loss = outer
 
-    def loss(logits: Any, labels: Any, vocab_size: int, *more: Any, **kwargs: Any) -> Any:
-        given = {k: v for k, v in kwargs.items() if v is not None and k not in _FOR_THE_LAYERS}
-        is_known = not more and all(key in _KEYWORDS for key in given)
-        if is_known and is_servable(logits) and logits.shape[-1] == vocab_size:
-            return _shifted_loss(_ours, logits, labels, vocab_size, **given)
-        return theirs(logits, labels, vocab_size, *more, **kwargs)
+    def loss(logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+        options = _understood_options(logits, labels, *args, **kwargs)
+        if options is None or not holds(None):
+            return theirs(logits, labels, *args, **kwargs)
+        return _shifted_loss(_ours, logits, labels, logits.shape[-1], **options)
 
     def loss_function(self: Any) -> Any:
         current = original.loss_function.fget(self)
@@ -92,27 +98,82 @@ def _model_methods(original: Any, theirs: Any) -> dict[str, Any]:
     return {"forward": forward, "loss_function": original.loss_function.getter(loss_function)}
 
 
-def _can_defer(head: Any, x: Tensor) -> bool:
-    if _watchers.is_compiling() or not (
-        getattr(_state, "has_labels", False) and torch.is_grad_enabled()
-    ):
+def _is_plain(head: Any) -> bool:
+    """Hooks and FSDP's views may take the weight away when the head returns."""
+    return (
+        calls.is_unobserved(head)
+        and calls.linear_is_torchs()
+        and type(head.weight) is Parameter
+        and head.weight.dim() == 2
+        and (head.bias is None or type(head.bias) is Parameter)
+    )
+
+
+def _can_defer(head: Any, x: Any) -> bool:
+    if _watchers.is_compiling() or not getattr(_thread, "ends_in_loss", False):
         return False
-    # Hooks and FSDP's views may take the weight away when the head returns.
-    is_plain = type(head.weight) is Parameter and is_unobserved(head) and not _watchers.of((x,))
-    if not (is_plain and is_servable(x) and x.numel() and x.shape[-1] == head.weight.shape[1]):
+    if not (torch.is_grad_enabled() and _is_plain(head) and calls.is_servable(x)):
+        return False
+    classes, width = head.weight.shape
+    if _watchers.of((x,)) or x.shape[-1] != width:
+        return False
+    if x.numel() <= width * width:  # the logits are no larger than a copy of the weight
         return False
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # each replay has other logits
         return False
-    return x.dtype is head.weight.dtype or _autocast.is_on(x)
+    if head.bias is not None and head.bias.shape != (classes,):
+        return False
+    for parameter in (head.weight, head.bias):
+        if parameter is not None:
+            is_converted = _autocast.is_on(x) and calls.is_servable(parameter)
+            if parameter.device != x.device or not (parameter.dtype is x.dtype or is_converted):
+                return False
+    return True
 
 
-def _head_methods(original: Any) -> dict[str, Any]:
-    def forward(self: Any, input: Tensor) -> Any:
-        if _can_defer(self, input):
-            return lazy.deferred(*_autocast.as_for_matmul(input, self.weight, self.bias))
-        return original.forward(self, input)
+def _head_methods(original: Any, _: Guard) -> dict[str, Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and _can_defer(self, args[0]):
+            return deferred_logits.of_layer(args[0], self.weight, self.bias)
+        return original.forward(self, *args, **kwargs)
 
-    return {"forward": forward}
+    return {"forward": functools.wraps(original.forward)(forward)}
+
+
+def output_layer(model: Any) -> Any:
+    return model.get_output_embeddings()
+
+
+def claims_fused_loss(module: Module) -> bool:
+    replacement = replacement_of(module)
+    return replacement is not None and replacement.ops == "linear_cross_entropy"
+
+
+def defers_logits(layer: Any) -> bool:
+    return is_deferring_layer(layer) and _is_plain(layer)
+
+
+def is_deferring_layer(module: Any) -> bool:
+    replacement = replacement_of(module)
+    return replacement is not None and replacement.methods is _head_methods
+
+
+def _probe_loss(theirs: Any) -> None:
+    labels = torch.tensor([[3, 1, -100, 6, 0], [-100, 2, 2, 5, -100]], device="cpu")
+    others = labels.clamp(min=0)
+    ignored = {name: probe.Token() for name in calls.COMMON_KEYWORDS}
+    for size, given, options, more in (
+        (1.0, labels, {}, {}),
+        (30.0, labels, {"num_items_in_batch": 3}, {}),
+        (1.0, others, {"ignore_index": 2}, {}),
+        (1.0, labels, {"shift_labels": others}, ignored),
+    ):
+        expected = functools.partial(_shifted_loss, _torchs, **options)
+        inputs = (probe.sample(2, 5, 7, size=size), given, 7)
+        probe.matching(functools.partial(theirs, **options, **more), {None: expected}, inputs)
+    for dtype in probe.HALF_DTYPES:
+        inputs = (probe.sample(2, 5, 7).to(dtype), labels, 7)
+        probe.check_roughly(theirs, functools.partial(_shifted_loss, _torchs), inputs)
 
 
 def language_model(module: Any) -> dict[Module, Replacement] | None:
@@ -125,21 +186,15 @@ def language_model(module: Any) -> dict[Module, Replacement] | None:
     if "loss_function" not in inspect.unwrap(kind.forward).__code__.co_names:
         raise probe.Unsuitable("its forward has a loss of its own, and calls no loss_function")
     theirs = module.loss_function
+    state, _ = verify.function(_probe_loss, theirs)
     with probe.isolated():
-        labels = torch.tensor([[3, 1, -100, 6, 0], [-100, 2, 2, 5, -100]], device="cpu")
-        others = labels.clamp(min=0)
-        for size, given, options in (
-            (1.0, labels, {}),
-            (30.0, labels, {"num_items_in_batch": 3}),
-            (1.0, others, {"ignore_index": 2}),
-            (1.0, labels, {"shift_labels": others}),
-        ):
-            expected = {None: functools.partial(_shifted_loss, _torchs, **options)}
-            inputs = (probe.sample(2, 5, 7, size=size), given, 7)
-            probe.matching(functools.partial(theirs, **options), expected, inputs)
-    if own_class(head) is not Linear or "forward" in vars(head):
-        return {module: Replacement("cross_entropy", _model_methods, (theirs,))}
-    return {
-        module: Replacement("linear_cross_entropy", _model_methods, (theirs,)),
-        head: Replacement("logits that are computed when read", _head_methods),
-    }
+        outcome = head_probe.follow_logits(module, head, _understood_options)
+    if outcome is head_probe.Outcome.NOT_UNDERSTOOD:
+        raise probe.Unsuitable("it gives its loss_function arguments that dsops does not know")
+    is_linear = own_class(head) is Linear and "forward" not in vars(head)
+    if outcome is head_probe.Outcome.FUSED and is_linear:
+        return {
+            module: Replacement("linear_cross_entropy", _model_methods, (theirs,), state),
+            head: Replacement("logits that are computed when read", _head_methods),
+        }
+    return {module: Replacement("cross_entropy", _model_methods, (theirs,), state)}

@@ -1,157 +1,206 @@
-"""A linear layer's result that is computed only if somebody reads it.
+"""Logits and their gradient, neither of which is computed unless somebody reads it.
 
-It is a real tensor in autograd's graph, so whatever a model or its caller does with it is right.
+The graph has the shape of the model's own: output layer -> logits -> loss. So hooks, retain_grad
+and autograd.grad find the logits where they expect them. The loss sends back a deferred gradient.
+If that reaches the output layer unread, the layer takes the gradients that the fused loss found.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map
 
-from dsops._launch import is_freed
+from dsops import _autocast, _loss, _watchers
+from dsops._patch.deferred import Formula, Step, deferred, formula_of
 
-aten = torch.ops.aten
-Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an op, and its arguments after the logits
+
+@dataclasses.dataclass
+class _Product:
+    """One call of the output layer."""
+
+    call: object
+    needs_gradient: tuple[bool, ...]
+    # Private copies of x, the weight, and the bias or None. Fused optimizers and writes to `.data`
+    # change a tensor and leave no sign, so nothing short of a copy keeps the logits right.
+    tensors: tuple[Any, ...] = dataclasses.field(compare=False)
+    was_computed: bool = dataclasses.field(default=False, compare=False)
+
+    def compute(self) -> Tensor:
+        self.was_computed = True
+        return functional.linear(*self.tensors)
+
+
+class _Transform(NamedTuple):
+    """softcap * tanh(scale * product / softcap), or without a cap, scale * product."""
+
+    scale: float
+    softcap: float | None
+
+
+def _transform_of(formula: Formula | None) -> _Transform | None:
+    if formula is None or not isinstance(formula.source, _Product):
+        return None
+    factors = [1.0]  # before and after tanh
+    for name, operand in formula.steps:
+        if name == "tanh":
+            factors.append(1.0)
+        elif name in ("mul", "div") and 1e-6 < operand < 1e6:
+            factors[-1] *= operand if name == "mul" else 1 / operand
+        elif (name, operand) != ("cast", torch.float32):
+            return None
+    scale = math.prod(factors)
+    could_overflow = scale > 1.001 and formula.source.tensors[0].dtype is torch.float16
+    if len(factors) > 2 or could_overflow:
+        return None
+    softcap = factors[1] if len(factors) == 2 else None
+    return _Transform(1.0 if math.isclose(scale, 1) else scale, softcap)
+
+
+def _scaled(tensors: Any, scale: float) -> tuple[Any, ...]:
+    """Scaling x and the bias scales the logits. Their gradients take the same factor."""
+    x, weight, bias = tensors
+    if scale == 1:
+        return x, weight, bias
+    return None if x is None else x * scale, weight, None if bias is None else bias * scale
 
 
 @dataclasses.dataclass(eq=False)
-class Layer:
-    tensors: list[Any]  # x, the weight, and the bias or None
-    versions: list[int | None] = dataclasses.field(init=False)
+class _LossGradient:
+    """The gradient of the summed loss by the logits."""
 
-    def __post_init__(self) -> None:
-        self.versions = self._versions()
+    product: _Product
+    steps: tuple[Step, ...]
+    transform: _Transform
+    target: Tensor
+    ignore_index: int
+    dsum: Tensor
+    unit_gradients: tuple[Any, ...]
 
-    def _versions(self) -> list[int | None]:
-        return [None if t is None else t._version for t in self.tensors]
+    def compute(self) -> Tensor:
+        logits = Formula(self.product, self.steps).compute()
+        return _loss.logits_gradient(logits, self.target, self.ignore_index, self.dsum)
 
-    def is_unchanged(self) -> bool:
-        return self.versions == self._versions() and not is_freed(self.tensors[1])
+    def steps_back(self) -> tuple[Step, ...]:
+        """What autograd does to this on its way to the output layer, if nobody interferes."""
+        steps, dtype = [], self.product.tensors[0].dtype
+        for index, step in enumerate(self.steps):
+            if step.name == "tanh":
+                steps.append(Step("tanh_backward", Formula(self.product, self.steps[: index + 1])))
+            elif step.name == "cast":
+                steps.append(Step("cast", dtype))
+                dtype = step.operand
+            else:
+                steps.append(step)
+        return tuple(reversed(steps))
 
-    def copy_parameters(self) -> None:
-        """Before an optimizer changes them."""
-        if self.is_unchanged():
-            x, *parameters = self.tensors
-            is_trained = [p is not None and p.requires_grad and p.is_leaf for p in parameters]
-            kept = zip(parameters, is_trained, strict=True)
-            self.tensors = [x, *(p.detach().clone() if copied else p for p, copied in kept)]
-            self.versions = self._versions()
-
-
-@dataclasses.dataclass(eq=False)
-class Recipe:
-    layer: Layer | None  # until the value is made
-    steps: tuple[Step, ...] = ()
-    made: Tensor | None = None
-
-    def value(self) -> Tensor:
-        if self.layer:
-            if not self.layer.is_unchanged():
-                raise RuntimeError(
-                    "dsops.patch computes these logits when they are first read, and the output "
-                    "layer or its input has changed since the forward pass. Read them sooner."
-                )
-            device = self.layer.tensors[0].device.type
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-                torch.autocast(device, enabled=False),
-            ):
-                self.made = functional.linear(*self.layer.tensors)
-                for op, args, kwargs in self.steps:
-                    self.made = op(self.made, *args, **kwargs)
-            self.layer = None
-        assert self.made is not None
-        return self.made
-
-
-def _can_wait(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """What models do between their head and their loss, and accelerate after it."""
-    if op in (aten.mul.Tensor, aten.div.Tensor):
-        return type(args[1]) in (int, float)
-    return op is aten.tanh.default or (op is aten._to_copy.default and kwargs.keys() == {"dtype"})
-
-
-def _of_value(name: str) -> Callable[..., Any]:
-    """For a method that does not go through the dispatcher."""
-
-    def method(self: "Logits", *args: Any, **kwargs: Any) -> Any:
-        value = self.recipe.value().detach().requires_grad_(self.requires_grad)
-        return getattr(value, name)(*args, **kwargs)
-
-    return method
-
-
-class Logits(Tensor):
-    recipe: Recipe
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, recipe: Recipe, shape: Any, dtype: torch.dtype, device: Any) -> Any:
-        logits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        logits.recipe = recipe
-        return logits
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first, kwargs = args[0], kwargs or {}
-        if isinstance(first, cls):
-            recipe = first.recipe
-            if op is aten.detach.default:
-                return cls(recipe, first.shape, first.dtype, first.device)
-            if recipe.layer and _can_wait(op, args, kwargs):
-                longer = Recipe(recipe.layer, (*recipe.steps, (op, args[1:], kwargs)))
-                return cls(longer, first.shape, kwargs.get("dtype", first.dtype), first.device)
-            if torch.Tag.inplace_view in op.tags:
-                raise RuntimeError(f"a patched model's logits do not take {op}. Clone them first.")
-        args, kwargs = tree_map(
-            lambda a: a.recipe.value() if isinstance(a, cls) else a, (args, kwargs)
+    def layer_gradients(self, needed: tuple[bool, ...]) -> tuple[Any, ...]:
+        scale, softcap = self.transform
+        layer = _scaled(self.product.tensors, scale)
+        gradients = _loss.layer_gradients(
+            layer, self.target, self.ignore_index, softcap, needed, self.unit_gradients, self.dsum
         )
-        return op(*args, **kwargs)
+        return _scaled(gradients, scale)
 
 
-for _name in (
-    *("numpy", "tolist", "data_ptr", "untyped_storage"),
-    *("__repr__", "__reduce_ex__", "__deepcopy__", "__dlpack__"),
-):
-    setattr(Logits, _name, _of_value(_name))
-
-
-class _Deferred(torch.autograd.Function):
+class _OutputLayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, copies: tuple[Any, ...]) -> Tensor:
         ctx.save_for_backward(x, weight)
-        recipe = Recipe(Layer([x, weight, bias]))
-        return Logits(recipe, (*x.shape[:-1], len(weight)), x.dtype, x.device)
+        ctx.call = object()
+        product = _Product(ctx.call, ctx.needs_input_grad[:3], copies)
+        return deferred(Formula(product), (*x.shape[:-1], len(weight)), x.dtype, x.device)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        source, steps = formula_of(dy) or (None, ())
+        if (
+            isinstance(source, _LossGradient)
+            and source.product.call is ctx.call
+            and steps == source.steps_back()
+        ):
+            return *source.layer_gradients(needed), None
         rows = dy.reshape(-1, len(weight))
         return (
             dy @ weight if needed[0] else None,
             rows.T @ x.reshape(len(rows), -1) if needed[1] else None,
             rows.sum(0) if needed[2] else None,
+            None,
         )
 
 
-deferred: Callable[..., Tensor] = _Deferred.apply
+class _NoSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, loss: Tensor) -> Tensor:
+        return gradient.view_as(gradient)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        raise NotImplementedError("dsops has no second derivatives (of linear_cross_entropy)")
 
 
-def unread(logits: Tensor) -> tuple[Layer, float | None] | None:
-    """The layer and the soft cap, if that is all there is to these logits."""
-    if not (isinstance(logits, Logits) and logits.grad_fn and (layer := logits.recipe.layer)):
-        return None
-    steps = [
-        (op, *args)
-        for op, args, kwargs in logits.recipe.steps
-        if kwargs != {"dtype": torch.float32}
-    ]
-    cap: Any = steps[0][1] if steps and steps[0][0] is aten.div.Tensor else None
-    capping = [(aten.div.Tensor, cap), (aten.tanh.default,), (aten.mul.Tensor, cap)]
-    is_known = not steps or (steps == capping and cap > 0)
-    return (layer, cap) if is_known and layer.is_unchanged() else None
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+        formula: Any = formula_of(logits)
+        transform: Any = _transform_of(formula)
+        product = formula.source
+        loss, unit_gradients = _loss.sum_and_unit_gradients(
+            _scaled(product.tensors, transform.scale),
+            target,
+            ignore_index,
+            transform.softcap,
+            product.needs_gradient,
+        )
+        # Saved tensors are freed by backward, and attributes only with the loss.
+        ctx.save_for_backward(loss, target.clone(), *product.tensors, *unit_gradients)
+        ctx.product = dataclasses.replace(product, tensors=())
+        ctx.steps, ctx.transform, ctx.ignore_index = formula.steps, transform, ignore_index
+        ctx.layout = (logits.shape, logits.dtype, logits.device)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, dsum: Tensor) -> tuple[Tensor, None, None]:
+        loss, target, x, weight, bias, *unit_gradients = ctx.saved_tensors
+        gradient = _LossGradient(
+            dataclasses.replace(ctx.product, tensors=(x, weight, bias)),
+            ctx.steps,
+            ctx.transform,
+            target,
+            ctx.ignore_index,
+            dsum.clone(),
+            tuple(unit_gradients),
+        )
+        if torch.is_grad_enabled():  # create_graph=True
+            return _NoSecondDerivative.apply(gradient.compute(), loss), None, None
+        if _watchers.of((dsum,)):
+            return gradient.compute(), None, None
+        return deferred(Formula(gradient), *ctx.layout), None, None
+
+
+def of_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """linear(x, weight, bias), deferred."""
+    given: tuple[Any, ...] = (x, weight, bias)
+    inputs = _autocast.as_for_matmul(*given)
+    copies: list[Tensor | None] = []
+    for original, tensor in zip(given, inputs, strict=True):
+        if tensor is None:
+            copies.append(None)
+        elif tensor is not original:  # autocast has made a copy
+            copies.append(tensor.detach())
+        else:
+            copies.append(tensor.detach().clone())
+    return _OutputLayer.apply(*inputs, tuple(copies))  # type: ignore[no-any-return]
+
+
+def can_fuse(logits: Tensor) -> bool:
+    """Whether these are unread logits, and the fused loss can do what the model did to them."""
+    return _transform_of(formula_of(logits)) is not None
+
+
+def summed_loss(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """Of logits that `can_fuse`."""
+    return _SummedLoss.apply(logits, target, ignore_index)  # type: ignore[no-any-return]

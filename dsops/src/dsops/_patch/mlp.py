@@ -7,19 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module, Parameter, functional
+from torch.nn import Module, Parameter, functional
 
-from dsops import _autocast, _reference, _watchers
+from dsops import _autocast, _watchers
 from dsops._gates import GATES
-from dsops._patch import probe
-from dsops._patch.swap import Replacement, is_servable, is_unobserved, own_class
+from dsops._launch import DTYPES
+from dsops._patch import dependencies, probe, verify
+from dsops._patch.calls import is_servable, plain_parameters
+from dsops._patch.guard import Guard
+from dsops._patch.swap import Replacement
 
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"))
 _FEW_ROWS = 2
+# Not through torch.nn.functional, whose functions another library may have replaced.
 _REFERENCES: dict[str, Callable[..., Tensor]] = {
-    "swiglu": _reference.swiglu,
-    "geglu, tanh": _reference.geglu,
-    "geglu, exact": functools.partial(_reference.geglu, approximate="none"),
+    "swiglu": lambda gate, up: torch.ops.aten.silu(gate) * up,
+    "geglu, tanh": lambda gate, up: torch.ops.aten.gelu(gate, approximate="tanh") * up,
+    "geglu, exact": lambda gate, up: torch.ops.aten.gelu(gate) * up,
 }
 # As under gradient checkpointing, which stops early only if each product saves its own inputs.
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
@@ -50,13 +54,14 @@ def _lean_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None
     """x and the three weights, if `_Lean` saves memory and nothing can tell it from the modules."""
     if _watchers.is_compiling() or _saving_hooks(False) or not x.numel():
         return None
-    if not all(type(p) is Linear and p.bias is None and is_unobserved(p) for p in projections):
+    if not all(plain_parameters(p) and p.bias is None for p in projections):
         return None
     weights = [p.weight for p in projections]
     if not weights[-1].requires_grad or _watchers.of((x, *weights)):
         return None
     x, *weights = _autocast.as_for_matmul(x, *weights)
-    return (x, *weights) if len(weights) == 3 else (x, *weights[0].chunk(2), weights[1])
+    gate, up, down = weights if len(weights) == 3 else (*weights[0].chunk(2), weights[1])
+    return (x, gate, up, down) if gate.shape == up.shape else None
 
 
 def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | None:
@@ -70,23 +75,21 @@ def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | N
         return None
     weights = []
     for layer in projections[:-1]:
-        own = layer._parameters
-        if type(layer) is not Linear or own.get("bias", 0) is not None or not is_unobserved(layer):
+        parameters = plain_parameters(layer)
+        if not parameters or parameters["bias"] is not None:
             return None
-        if type(weight := own.get("weight")) is not Parameter or not weight.is_contiguous():
+        weight = parameters["weight"]
+        if type(weight) is not Parameter or not weight.is_contiguous():
             return None
         weights.append(weight)
-    return weights if len(weights) == 2 else weights[0].chunk(2)
+    gate, up = weights if len(weights) == 2 else weights[0].chunk(2)
+    return (gate, up) if gate.shape == up.shape else None
 
 
 def _project(layer: Any, x: Tensor) -> Any:
     """Decoding waits for the host, and a module's call takes a fifth of a small product's time."""
-    if (
-        type(layer) is Linear
-        and len(own := vars(layer)["_parameters"]) == 2
-        and is_unobserved(layer)
-    ):
-        return functional.linear(x, own["weight"], own["bias"])
+    if parameters := plain_parameters(layer):
+        return functional.linear(x, parameters["weight"], parameters["bias"])
     return layer(x)
 
 
@@ -96,54 +99,64 @@ def _through(gated: Callable[..., Tensor], layers: list[Any], x: Tensor) -> Any:
     return _project(layers[1], gated(*_project(layers[0], x).chunk(2, -1)))
 
 
-def _methods(original: Any, kind: str, names: tuple[str, ...], skipped: Any) -> dict[str, Any]:
+def _methods(original: Any, holds: Guard, kind: str, names: tuple[str, ...]) -> dict[str, Any]:
+    def gate_any(gate: Any, up: Any) -> Tensor:
+        """A hook or an adapter on a projection may give what the kernel does not take."""
+        dtype = gate.dtype
+        if dtype in DTYPES and up.dtype is dtype and gate.shape == up.shape:
+            return GATES[kind].forward(gate, up)
+        return _REFERENCES[kind](gate, up)
+
+    @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        children = self._modules
-        is_served = len(args) == 1 and not kwargs and is_servable(args[0])
-        for name, probed in skipped:
-            child = children.get(name)
-            is_served = is_served and isinstance(child, probed) and is_unobserved(child)
-        if not is_served:
+        if len(args) != 1 or kwargs or not (is_servable(args[0]) and holds(self)):
             return original.forward(self, *args, **kwargs)
+        children = self._modules
         projections = [children[name] for name in names]
         if not torch.is_grad_enabled():
             if weights := _decoding_weights(args[0], projections):
                 return _project(projections[-1], GATES[kind].with_projections(args[0], *weights))
         elif inputs := _lean_inputs(args[0], projections):
             return _Lean.apply(kind, *inputs)
-        return _through(GATES[kind].forward, projections, args[0])
+        return _through(gate_any, projections, args[0])
 
     return {"forward": forward}
 
 
-def _projection(columns: int, features: int) -> Module:
-    layer = Linear(columns, features, device="cpu", dtype=probe.DTYPE)
-    layer.weight.data.normal_(std=columns**-0.5)
-    return layer
+def _projection(weight: Tensor, bias: Tensor) -> Module:
+    return probe.Stub(lambda x: functional.linear(x.float(), weight, bias).to(x.dtype))
+
+
+def _probe(module: Module, names: tuple[str, ...]) -> str:
+    """Which of the gates it has."""
+    width, wide = 16, 24
+    shapes = {"gate_up_proj": (2 * wide, width), "down_proj": (width, wide)}
+    stubs, leaves = {}, []
+    for name in names:
+        features, columns = shapes.get(name, (wide, width))
+        weight, bias = probe.sample(features, columns, size=0.2), probe.sample(features, size=0.2)
+        stubs[name] = _projection(weight, bias)
+        leaves += [weight, bias]
+    candidates: Any = {
+        kind: functools.partial(_through, reference, list(stubs.values()))
+        for kind, reference in _REFERENCES.items()
+    }
+    for call, size in itertools.product(probe.calls(module, _modules=stubs), (0.01, 1.5, 100.0)):
+        x = probe.sample(2, 5, width, size=size)
+        candidates, _ = probe.matching(call, candidates, [x], leaves)
+    kind: str = next(iter(candidates))
+    for call, dtype in itertools.product(probe.calls(module, _modules=stubs), probe.HALF_DTYPES):
+        probe.check_roughly(call, candidates[kind], [probe.sample(2, 5, width).to(dtype)])
+    return kind
 
 
 def gated(module: Module) -> dict[Module, Replacement] | None:
     children: dict[str, Any] = module._modules
     if not (names := next((names for names in _PROJECTIONS if children.keys() >= {*names}), None)):
         return None
-    others = {name: child for name, child in children.items() if name not in names}
-    if module._parameters or any(
-        next(child.parameters(), None) is not None for child in others.values()
-    ):
+    others = [child for name, child in children.items() if name not in names and child is not None]
+    if module._parameters or any(next(child.parameters(), None) is not None for child in others):
         raise probe.Unsuitable("it has parameters besides those of its projections")
-    with probe.isolated():
-        width, wide = 16, 24
-        shapes = {"gate_up_proj": (width, 2 * wide), "down_proj": (wide, width)}
-        small = {name: _projection(*shapes.get(name, (width, wide))) for name in names}
-        weights = [p for layer in small.values() for p in layer.parameters()]
-        found: Any = {
-            kind: functools.partial(_through, reference, list(small.values()))
-            for kind, reference in _REFERENCES.items()
-        }
-        for call, size in itertools.product(
-            probe.calls(module, _modules=small), (0.01, 1.5, 100.0)
-        ):
-            found, _ = probe.matching(call, found, [probe.sample(2, 5, width, size=size)], weights)
-    skipped = tuple((name, own_class(child)) for name, child in others.items())
-    kind = next(iter(found))
-    return {module: Replacement(kind, _methods, (kind, names, skipped))}
+    dependencies.check_only_calls_children(module)
+    state, kind = verify.module(_probe, module, names, names)
+    return {module: Replacement(kind, _methods, (kind, names), state)}

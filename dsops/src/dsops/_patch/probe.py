@@ -1,17 +1,20 @@
 """Finds out what a module computes, by running a stand-in for it on small inputs on the CPU."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules import module as module_source
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from dsops._patch.state import computes_as
 
 Key = TypeVar("Key")
 DTYPE = torch.float32  # whatever the default is
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 # Samples cannot rule out a clamp, a branch on values or a rare random change. So besides views and
 # casts, only these ops may take part: what they make of some inputs shows what they make of all.
@@ -28,6 +31,30 @@ class Unsuitable(Exception):
     """Says why a module is left alone."""
 
 
+class Token:
+    """Stands for an argument that the probed code must only pass on."""
+
+    def __bool__(self) -> bool:
+        raise Unsuitable("it depends on its other arguments")
+
+    def __eq__(self, other: object) -> bool:
+        raise Unsuitable("it depends on its other arguments")
+
+    def __hash__(self) -> int:
+        raise Unsuitable("it depends on its other arguments")
+
+
+class Stub(Module):
+    """Stands for a child that the probed code must only call, so it shows no weight."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -42,10 +69,29 @@ class _Recorder(TorchDispatchMode):
 
 
 @contextlib.contextmanager
+def _without_global_hooks() -> Iterator[None]:
+    names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    tables = [getattr(module_source, f"_global_{name}", {}) for name in names]
+    saved = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
+@contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """From the caller's modes and random numbers."""
-    no_autocast, own_random = torch.autocast("cpu", enabled=False), torch.random.fork_rng([])
-    with torch.inference_mode(False), torch.enable_grad(), no_autocast, own_random:
+    """From the caller's modes, hooks and random numbers."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng([]),
+        _without_global_hooks(),
+    ):
         torch.default_generator.manual_seed(0)
         yield
 
@@ -55,21 +101,26 @@ def sample(*shape: int, size: float = 1.0) -> Tensor:
     return ((torch.randn(shape, dtype=DTYPE, device="cpu") + 0.5) * size).requires_grad_()
 
 
+def stand_in(module: Module, training: bool) -> Any:
+    """A copy that shares the module's tensors, and has no hooks and no replaced forward."""
+    twin: Any = object.__new__(computes_as(module))
+    vars(twin).update(vars(module))
+    vars(twin).update(vars(Module()), training=training)
+    for name in ("forward", "_compiled_call_impl"):
+        vars(twin).pop(name, None)
+    twin._parameters.update(module._parameters)
+    twin._buffers.update(module._buffers)
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else stand_in(child, training)
+    return twin
+
+
 def calls(module: Module, **members: Mapping[str, Any]) -> Iterator[Callable[..., Any]]:
     """Its forward in training and in evaluation, with other `_parameters` or `_modules`."""
-
-    def stand_in(original: Any, training: bool) -> Any:
-        twin = copy.copy(original)
-        children = {name: m and stand_in(m, training) for name, m in original._modules.items()}
-        vars(twin).update(
-            training=training, _modules=children, _forward_hooks={}, _forward_pre_hooks={}
-        )
-        return twin
-
     for training in (True, False):
         twin = stand_in(module, training)
         for group, entries in members.items():
-            vars(twin)[group] = {**vars(twin)[group], **entries}
+            vars(twin)[group].update(entries)
         yield type(twin).forward.__get__(twin)
 
 
@@ -79,10 +130,39 @@ def _results(output: Any, leaves: Sequence[Tensor]) -> list[Tensor]:
     return [*outputs, *torch.autograd.grad(outputs, leaves, weights)]
 
 
-def _are_close(got: Tensor, exact: Tensor) -> bool:
-    if got.shape != exact.shape or got.dtype != exact.dtype:
+def _are_close(got: Any, exact: Tensor, tolerance: float = 2e-5) -> bool:
+    if not isinstance(got, Tensor) or got.shape != exact.shape or got.dtype != exact.dtype:
         return False
-    return bool((got - exact).abs().max() <= 2e-5 * exact.abs().max())
+    return bool((got.float() - exact.float()).abs().max() <= tolerance * exact.float().abs().max())
+
+
+def _cannot_run(error: Exception) -> Unsuitable:
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    return Unsuitable(f"it does not run on the probe ({cause})")
+
+
+def _check_ops(recorder: _Recorder) -> None:
+    if others := set(recorder.ops) - _SMOOTH:
+        raise Unsuitable(f"it uses {', '.join(sorted(others))}, which dsops's op does not")
+
+
+def check_roughly(
+    function: Callable[..., Any], expected: Callable[..., Any], inputs: Sequence[Any]
+) -> None:
+    """In half precision and with no gradient, where some models clamp or give another dtype."""
+    with torch.no_grad():
+        try:
+            with _Recorder() as recorder:
+                got = function(*inputs)
+            exact = expected(*inputs)
+        except Exception as error:
+            if "not implemented for" in str(error):  # old torch lacks many CPU kernels for fp16
+                return
+            raise _cannot_run(error) from error
+    _check_ops(recorder)
+    pairs = zip(got, exact, strict=True) if isinstance(exact, tuple) else [(got, exact)]
+    if not all(_are_close(a, b, tolerance=0.1) for a, b in pairs):
+        raise Unsuitable("in half precision or without gradients, it differs from dsops's op")
 
 
 def matching(
@@ -99,10 +179,8 @@ def matching(
             output = function(*inputs)
         got = _results(output, leaves)
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise Unsuitable(f"it does not run on the probe ({cause})") from error
-    if others := set(recorder.ops) - _SMOOTH:
-        raise Unsuitable(f"it uses {', '.join(sorted(others))}, which dsops's op does not")
+        raise _cannot_run(error) from error
+    _check_ops(recorder)
     if versions != [leaf._version for leaf in leaves]:
         raise Unsuitable("it changes its input in place")
 

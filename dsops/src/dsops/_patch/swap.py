@@ -3,85 +3,121 @@
 Unlike methods that are bound to the module, those follow it into copies and replicas.
 """
 
+import copyreg
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as every_module
 
-from dsops._launch import DTYPES
+from dsops._patch.calls import is_unobserved as is_unobserved
+from dsops._patch.guard import guard_of
+from dsops._patch.state import State
 
 
 class Replacement(NamedTuple):
     ops: str
-    methods: Callable[..., dict[str, Any]]  # of the original class and the settings
+    methods: Callable[..., dict[str, Any]]  # of the original class, the guard and the settings
     settings: tuple[Any, ...] = ()
+    state: State = State()
+
+
+# Alike layers share a class, so that torch.compile compiles them once.
+_subclasses: dict[type, list[Any]] = {}
+
+
+def _lookalike(original: type, body: dict[str, Any]) -> Any:
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(original)(original.__name__, (original,), body | names)
+
+
+def _subclass(original: Any, replacement: Replacement) -> Any:
+    known = _subclasses.setdefault(original, [])
+    for kind in known:
+        if kind._dsops_replacement == replacement and kind.forward is kind._dsops_forward:
+            return kind
+
+    def reduce(self: Module, protocol: int) -> Any:
+        create, arguments, *contents = original.__reduce_ex__(self, max(protocol, 2))
+        if create is not vars(copyreg)["__newobj__"]:
+            return create, arguments, *contents
+        return _revived, (original, _VerifiedClass(type(self))), *contents
+
+    holds = guard_of(replacement.state)
+    body = replacement.methods(original, holds, *replacement.settings)
+    body["__reduce_ex__"] = reduce
+    body["_dsops_replacement"] = replacement
+    body["_dsops_holds"] = holds
+    body["_dsops_original"] = original
+    body["_dsops_forward"] = body["forward"]
+    known.append(_lookalike(original, body))
+    return known[-1]
+
+
+class _VerifiedClass:
+    """A copy keeps the class. A pickle does not, as it may be loaded under other code."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+
+    def __deepcopy__(self, memo: Any) -> "_VerifiedClass":
+        return self
+
+    def __reduce__(self) -> Any:
+        if "_dsops_replacement" not in vars(self.kind):
+            raise TypeError(
+                f"cannot pickle a {self.kind.__name__} whose class was replaced after dsops.patch. "
+                "Save its state_dict instead."
+            )
+        return tuple, ()
 
 
 @functools.cache
-def _subclass(original: type, replacement: Replacement, forward: Any) -> type:
-    def reduce(self: Module, _: int) -> Any:
-        return _revived, (original, replacement), self.__dict__
+def _patched_on_loading(original: Any) -> Any:
+    def set_state(self: Module, contents: Any) -> None:
+        from dsops._patch import patch_module  # which imports this file
 
-    body = replacement.methods(original, *replacement.settings)
-    body |= {"_dsops_replacement": replacement, "__reduce_ex__": reduce}
-    body |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(original)(original.__name__, (original,), body)
+        self.__class__ = original
+        self.__setstate__(contents)
+        patch_module(self)
+
+    return _lookalike(original, {"__setstate__": set_state})
 
 
-def _revived(original: Any, replacement: Replacement) -> Any:
-    return object.__new__(_subclass(original, replacement, original.forward))
+def _revived(original: Any, verified: Any) -> Any:
+    if isinstance(verified, _VerifiedClass):
+        return object.__new__(verified.kind)
+    return object.__new__(_patched_on_loading(original))
 
 
 def replace(module: Module, replacement: Replacement) -> None:
-    kind: Any = type(module)
-    module.__class__ = _subclass(kind, replacement, kind.forward)
+    module.__class__ = _subclass(type(module), replacement)
 
 
 def replacement_of(module: Module) -> Replacement | None:
     return getattr(type(module), "_dsops_replacement", None)
 
 
+def is_unchanged(module: Any) -> bool:
+    """Whether a patched module is as it was verified, and so takes its fast path."""
+    return bool(module._dsops_holds())
+
+
 def is_outermost(module: Module) -> bool:
-    bound = getattr(vars(module).get("forward"), "__func__", None)
-    is_wrapped = "forward" in vars(module) and bound is not type(module).forward
-    return "_dsops_replacement" in vars(type(module)) and not is_wrapped
+    """Whether nothing has replaced the class or the forward that `patch` gave the module."""
+    kind: Any = type(module)
+    if "_dsops_replacement" not in vars(kind) or kind.forward is not kind._dsops_forward:
+        return False
+    if "forward" not in vars(module):
+        return True
+    return getattr(vars(module)["forward"], "__func__", None) is kind.forward
 
 
 def restore(module: Module) -> None:
     vars(module).pop("forward", None)  # accelerate leaves ours there when it unwraps a module
-    module.__class__ = type(module).__bases__[0]
+    module.__class__ = own_class(module)
 
 
 def own_class(module: Module) -> type:
     kind = type(module)
     return kind.__bases__[0] if "_dsops_replacement" in vars(kind) else kind
-
-
-def is_unobserved(module: Module) -> bool:
-    """Whether nobody would notice if the module were not called."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module.__dict__.get("_backward_pre_hooks")  # from torch 2.0 on
-        or every_module._global_backward_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def called(module: Module) -> Callable[..., Any]:
-    """The module, or its forward if a call would only add its microseconds to that."""
-    is_plain = type(module).__call__ is Module.__call__ and module._compiled_call_impl is None
-    return module.forward if is_plain and is_unobserved(module) else module
-
-
-def is_servable(x: Any) -> bool:
-    """Other input, such as float64, goes to the module's own code."""
-    is_ours = isinstance(x, Tensor) and x.dtype in DTYPES and (x.is_cuda or x.is_cpu)
-    return is_ours and x.layout is torch.strided and not x.is_nested and x.dim() > 0
