@@ -54,15 +54,23 @@ def _set_link(path: Path, text: str) -> None:
     os.replace(draft, path)
 
 
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def _stage(staging: Path, changes: Mapping[Path, bytes | None]) -> None:
     """Step 1. A file that does not exist on one side has no copy there."""
     for side in ("old", "new"):
         (staging / side).mkdir(parents=True)
     for number, (path, content) in enumerate(changes.items()):
-        if path.exists():
-            shutil.copy2(path, staging / "old" / str(number))
+        old, new = (staging / side / str(number) for side in ("old", "new"))
         if content is not None:
-            output.write_draft(staging / "new" / str(number), content, path)
+            output.write_draft(new, content, path)
+        if path.exists():
+            shutil.copy2(path, old)
+            for copy in filter(Path.exists, (old, new)):
+                _flush(copy)  # or a power cut could leave a link to an empty file
     names = [os.path.relpath(path, staging) for path in changes]
     output.replace({staging / "files.json": json.dumps(names).encode()})
 

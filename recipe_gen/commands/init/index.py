@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -18,6 +18,7 @@ from recipe_gen.urls import Url
 
 if TYPE_CHECKING:
     import unearth
+    from unearth.fetchers import Fetcher
 
 _JSON = "application/vnd.pypi.simple.v1+json"  # PEP 691
 _ACCEPT = f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"
@@ -48,7 +49,7 @@ def _links(index: Url, name: str) -> list["unearth.Link"]:
     page_url = f"{index.reveal().rstrip('/')}/{canonicalize_name(name)}/"
     url = index.with_text(page_url + "index.html" if page_url.startswith("file:") else page_url)
     with download.session() as client:
-        is_trusted = collector.is_secure_origin(client, Link(str(url)))
+        is_trusted = collector.is_secure_origin(cast("Fetcher", client), Link(str(url)))
     if not is_trusted:
         raise InputError(f"the index {index} is not HTTPS. Name its host in pip's `trusted-host`.")
     with download.response(url, {"Accept": _ACCEPT}) as answer:
