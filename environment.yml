@@ -8,6 +8,7 @@ dependencies:
   - conda-build
   - conda-forge-pinning
   - conda-smithy
+  - python 3.11.*  # one that recipe/ builds for, so that dsops installs here
   - rattler-build
   - shellcheck
   # recipe-gen's own needs, so that pip changes nothing that the tools rely on.
@@ -23,7 +24,8 @@ dependencies:
   - pip
   - pip:
       - --editable .
+      - ./scripts/shell-hooks
 variables:
-  CONDA_CHANNELS: conda-forge
-  # The CUDA variants need __cuda to be tested. This stands in for the driver that a runner lacks.
-  CONDA_OVERRIDE_CUDA: "13.0"
+  # `local` is what the builder has made. CONDA_CROOT shows it to a conda outside this environment.
+  CONDA_CHANNELS: local,conda-forge
+  CONDA_CROOT: $CONDA_PREFIX/conda-bld
