@@ -17,7 +17,7 @@ static void update(Isa isa, Task task, const AdamWStep step, bool stochastic,
     philox(step.seed, (at + i) / 8, words + i / 2);
   const auto put = [&](float* values, auto* p) {
     for (i64 i = 0; stochastic && may_dither(p) && i < n; ++i)
-      values[i] = dithered(values[i], words[i / 2] >> i % 2 * 16);
+      values[i] = dithered(p, values[i], words[i / 2] >> i % 2 * 16);
     narrow(isa, values, p + at, n);
   };
   const float *g = get(tensor.gradient, 0), *p = get(tensor.parameter, 1);

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kAdamWThreads) adamw_kernel(const AdamWBatch<T
     }
     const auto put = [&](auto* p, Floats x) {
       if (may_dither(p) && batch.settings.stochastic) {
-        for_chunk([&](int j) { x[j] = dithered(x[j], words[j / 2] >> j % 2 * 16); });
+        for_chunk([&](int j) { x[j] = dithered(p, x[j], words[j / 2] >> j % 2 * 16); });
       }
       store_leading<N>(p + index, span, x);
     };

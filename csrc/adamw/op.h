@@ -21,7 +21,7 @@ struct AdamWSettings {
   // 1 - beta and its logarithm come from doubles, as beta itself is too close to 1 for a float.
   float lr, weight_decay, eps, rate1, rate2, log_beta1, log_beta2;
   bool maximize;
-  bool stochastic;  // how what is stored in bf16 is rounded
+  bool stochastic;  // how what is stored in fp16 or bf16 is rounded
 };
 
 template <class T, class M>
@@ -60,14 +60,27 @@ struct AdamWStep {
 };
 
 // Whether arrays of this type are rounded stochastically, if the settings ask for that.
-DSOPS_FN constexpr bool may_dither(const void*) { return false; }
+DSOPS_FN constexpr bool may_dither(const float*) { return false; }
+DSOPS_FN constexpr bool may_dither(const fp16*) { return true; }
 DSOPS_FN constexpr bool may_dither(const bf16*) { return true; }
 
-// One of the two bf16 values around x, with x as the mean if the low 16 bits of `noise` are random.
-// Element i takes half-word i % 8 of Philox block i / 8.
-DSOPS_FN float dithered(float x, u32 noise) {
+// One of the two values of the array's type around x, with x as the mean if the low 16 bits of
+// `noise` are random. Element i takes half-word i % 8 of Philox block i / 8.
+DSOPS_FN float dithered(const float*, float x, u32) { return x; }
+
+DSOPS_FN float dithered(const bf16*, float x, u32 noise) {
   const bool is_safe = magnitude(x) < from_bits(0x7f7f0000u);  // or it could become infinite
   return is_safe ? from_bits((to_bits(x) + (noise & 0xffffu)) & 0xffff0000u) : x;
+}
+
+DSOPS_FN float dithered(const fp16*, float x, u32 noise) {
+  constexpr float kSmallestNormal = 1.f / 16384, kLargest = 65504.f;
+  constexpr u32 kDroppedBits = 0x1fffu, kSignBit = 0x80000000u;
+  // Subnormals are as far apart as the smallest normal numbers, so they are rounded among those.
+  const float size = magnitude(x), shift = size < kSmallestNormal ? kSmallestNormal : 0.f;
+  const u32 rounded = (to_bits(size + shift) + (noise & kDroppedBits)) & ~kDroppedBits;
+  const u32 sign = to_bits(x) & kSignBit;
+  return size < kLargest ? from_bits(sign | to_bits(from_bits(rounded) - shift)) : x;
 }
 
 }  // namespace dsops

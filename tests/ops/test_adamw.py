@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import dsops
 from dsops._selftest import check_adamw
 
-BOTH = ("fp32_moments", "stochastic_rounding")
+HALF_DTYPES = [torch.bfloat16, torch.float16]
 LOUD = {"lr": 0.3, "weight_decay": 0.5}
 
 
@@ -79,17 +79,19 @@ def test_a_refused_step_changes_nothing(fault):
 
 
 @pytest.mark.parametrize("options", [{}, {"amsgrad": True}], ids=str)
-@pytest.mark.parametrize("own", [("fp32_moments",), ("stochastic_rounding",), BOTH], ids=str)
-def test_own_options_follow_torch(own, options, device):
-    parameters = [torch.randn(n, device=device).bfloat16()[1:] for n in (2, 8, 4097, 10_004)]
-    check_adamw(
-        [*parameters, torch.randn(4096, device=device).bfloat16()], 3, own, **LOUD, **options
-    )
+@pytest.mark.parametrize("fp32_moments", [False, True])
+@pytest.mark.parametrize("stochastic_rounding", [False, True])
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+def test_own_options_follow_torch(dtype, fp32_moments, stochastic_rounding, options, device):
+    parameters = [torch.randn(n, device=device).to(dtype)[1:] for n in (2, 8, 4097, 10_004)]
+    parameters.append(torch.randn(4096, device=device).to(dtype))
+    extra_options = {"fp32_moments": fp32_moments, "stochastic_rounding": stochastic_rounding}
+    check_adamw(parameters, 3, extra_options, **LOUD, **options)
 
 
-def small_steps(device, steps, **options):
-    """Each moves a weight of 1 by a thirtieth of bf16's last bit."""
-    p = torch.ones(4000, dtype=torch.bfloat16, device=device)
+def small_steps(device, steps, dtype=torch.bfloat16, **options):
+    """Each moves a weight of 1 by a thirtieth of bf16's last bit, or a quarter of fp16's."""
+    p = torch.ones(4000, dtype=dtype, device=device)
     p.grad, optimizer = (
         torch.ones_like(p),
         dsops.optim.AdamW([p], 2**-13, weight_decay=0, **options),
@@ -100,11 +102,10 @@ def small_steps(device, steps, **options):
 
 
 @pytest.mark.parametrize("fp32_moments", [False, True])
-def test_stochastic_rounding_keeps_small_updates_and_is_the_same_in_each_replica(
-    fp32_moments, device
-):
-    assert (small_steps(device, 200, fp32_moments=fp32_moments)[0] == 1).all()
-    options = {"fp32_moments": fp32_moments, "stochastic_rounding": True}
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+def test_small_updates_are_kept_by_default_and_alike_in_each_replica(dtype, fp32_moments, device):
+    options = {"dtype": dtype, "fp32_moments": fp32_moments}
+    assert (small_steps(device, 200, **options, stochastic_rounding=False)[0] == 1).all()
     p, optimizer = small_steps(device, 200, **options)
     assert 1 - p.float().mean().item() == pytest.approx(200 * 2**-13, rel=0.03)
     square = optimizer.state[p]["exp_avg_sq"].float().mean().item()
@@ -115,7 +116,7 @@ def test_stochastic_rounding_keeps_small_updates_and_is_the_same_in_each_replica
 
 
 def test_fp32_moments_survive_a_checkpoint_and_take_over_torchs(device):
-    p, first = small_steps(device, 3, **dict.fromkeys(BOTH, True))
+    p, first = small_steps(device, 3, fp32_moments=True)
     twin, second = small_steps(device, 0)
     twin.copy_(p)
     second.load_state_dict(copy.deepcopy(first.state_dict()))
@@ -128,11 +129,78 @@ def test_fp32_moments_survive_a_checkpoint_and_take_over_torchs(device):
     assert (first.state[p]["step"], first.state[p]["exp_avg"].dtype) == (3, torch.float32)
 
 
-def test_stochastic_rounding_refuses_fp16():
-    p = torch.ones(4).half()
-    p.grad = p.clone()
-    with pytest.raises(TypeError, match=r"^parameter "):
-        dsops.optim.AdamW([p], stochastic_rounding=True).step()
+@pytest.mark.parametrize("lr", [2e-5, 1e-3])
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+def test_half_precision_moves_as_far_as_fp32(dtype, lr, device):
+    start = (torch.randn(8192, device=device) * 0.02).to(dtype)
+    grads = ((torch.randn(8192) + torch.randn(100, 8192)) * 1e-3).to(start)
+
+    def movement(library, dtype):
+        p = start.to(dtype, copy=True)
+        optimizer = library.optim.AdamW([p], lr)
+        for grad in grads:
+            p.grad = grad.to(dtype)
+            optimizer.step()
+        return p.float() - start.float()
+
+    ours, exact = movement(dsops, dtype), movement(torch, torch.float32)
+    assert float(ours @ exact / (exact @ exact)) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("start", [0.0, 3 * 2**-24, 2**-14, -(2**-14), -0.75, 1024.0, 65504.0])
+def test_fp16_is_rounded_to_a_neighbour_without_bias(start, device):
+    p = torch.full((40_000,), start, dtype=torch.float16, device=device)
+    spacing = max(2.0 ** (math.ceil(math.log2(abs(start) or 2**-24)) - 11), 2**-24)
+    direction = math.copysign(1, start)  # towards 0, or from 0 to the first negative number
+    p.grad = torch.full_like(p, direction)
+    dsops.optim.AdamW([p], lr=spacing / 4, weight_decay=0).step()
+    assert set(p.tolist()) == {start, start - direction * spacing}
+    assert (p != start).float().mean().item() == pytest.approx(0.25, abs=0.01)
+
+
+def test_fp16_keeps_what_is_not_finite(device):
+    p = torch.tensor([math.inf, -math.inf, math.nan, -65504.0], device=device).half()
+    before, p.grad = p.clone(), torch.ones_like(p)
+    dsops.optim.AdamW([p], lr=1.0, weight_decay=0).step()
+    torch.testing.assert_close(p, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+def test_a_resumed_run_in_half_precision_repeats(dtype, device):
+    p, first = small_steps(device, 3, dtype)
+    twin, second = small_steps(device, 0, dtype)
+    twin.copy_(p)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    first.step()
+    second.step()
+    torch.testing.assert_close((twin, second.state[twin]), (p, first.state[p]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+def test_half_precision_state_goes_to_torch_and_back(dtype, device):
+    p, ours = small_steps(device, 3, dtype)
+    theirs = torch.optim.AdamW([p], 2**-13, weight_decay=0)
+    assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
+    theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
+    expected = {name: value.to(dtype) for name, value in ours.state[p].items() if name != "step"}
+    torch.testing.assert_close({name: theirs.state[p][name] for name in expected}, expected)
+
+    ours.load_state_dict(theirs.state_dict())
+    ours.step()
+    assert ours.state[p]["step"] == 4
+    assert ours.state[p]["exp_avg"].float().mean().item() == pytest.approx(1 - 0.9**4, rel=0.01)
+
+
+def test_squares_that_underflowed_in_an_fp16_checkpoint_cause_no_leap(device):
+    p = torch.zeros(8, dtype=torch.float16, device=device)
+    theirs = torch.optim.AdamW([p], lr=1e-3)
+    moments = {"exp_avg": torch.full_like(p, 1e-3), "exp_avg_sq": torch.zeros_like(p)}
+    theirs.state[p] = {"step": torch.tensor(500.0), **moments}
+    ours = dsops.optim.AdamW([p])
+    ours.load_state_dict(theirs.state_dict())
+    p.grad = torch.full_like(p, 1e-3)
+    ours.step()
+    assert p.tolist() == pytest.approx([-1e-3] * 8, rel=0.01)
 
 
 def test_many_steps_do_not_drift(device):

@@ -18,7 +18,8 @@ __all__ = ["AdamW"]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
-_OWN_OPTIONS = ("fp32_moments", "stochastic_rounding")
+# The options that torch's AdamW lacks, with their defaults.
+_EXTRA_OPTIONS = {"fp32_moments": False, "stochastic_rounding": True}
 
 
 class _Entry(NamedTuple):
@@ -47,12 +48,31 @@ def _local(name: str, tensor: Any, parameter: Any) -> Tensor:
     return cast("Tensor", tensor)
 
 
+def _moment_dtype(parameter_dtype: torch.dtype, group: dict[str, Any]) -> torch.dtype:
+    """fp16 cannot hold the square of an ordinary gradient, so its moments are always fp32."""
+    if parameter_dtype == torch.float16 or group.get("fp32_moments"):
+        return torch.float32
+    return parameter_dtype
+
+
+def _widen_moments(state: dict[str, Any], group: dict[str, Any]) -> None:
+    """Converts the moments of a checkpoint to fp32."""
+    was_fp16 = state["exp_avg_sq"].dtype == torch.float16
+    for name in state.keys() & _MOMENTS:
+        state[name] = state[name].float()
+    if was_fp16:
+        # Where the square underflowed, the next step would divide the mean by eps alone. The mean's
+        # own square, with the square's bias, gives a step of about the learning rate instead.
+        step, square = float(state["step"]), state["exp_avg_sq"]
+        first_bias, second_bias = (1 - float(beta) ** max(step, 1) for beta in group["betas"])
+        estimate = (state["exp_avg"] / first_bias).square() * second_bias
+        state["exp_avg_sq"] = torch.where(square == 0, estimate, square)
+
+
 def _entry(parameter: Tensor, state: dict[str, Any], group: dict[str, Any], number: int) -> _Entry:
     _check.primary("parameter", parameter if parameter.dim() else parameter[None])
     names = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
-    if group.get("stochastic_rounding") and parameter.dtype == torch.float16:
-        raise TypeError("parameter has dtype torch.float16; stochastic_rounding is for bf16")
-    dtype = torch.float32 if group.get("fp32_moments") else parameter.dtype
+    dtype = _moment_dtype(parameter.dtype, group)
     if not state:
         on_device = group.get("capturable") or group.get("fused")
         device = parameter.device if on_device else "cpu"
@@ -102,7 +122,8 @@ def _settings(group: dict[str, Any]) -> tuple[Tensor | None, dict[str, float]]:
     first, second = (_check.number("betas", float(beta), 0, 1) for beta in group["betas"])
     numbers = {"lr": float(lr) if on_gpu is None else 0.0, "beta1": first, "beta2": second}
     numbers |= {name: float(group[name]) for name in ("weight_decay", "eps")}
-    numbers |= {name: bool(group.get(name)) for name in ("maximize", *_OWN_OPTIONS)}
+    numbers["maximize"] = bool(group.get("maximize"))
+    numbers["stochastic_rounding"] = bool(group.get("stochastic_rounding", True))
     if spoilt := [name for name, value in numbers.items() if math.isnan(value)]:
         raise ValueError(f"{spoilt[0]} is nan; expected a number")
     return on_gpu, numbers
@@ -142,6 +163,8 @@ def _update(entries: list[_Entry], lr: Tensor | None, numbers: dict[str, float])
         held.append(lr := lr.to(like.device))
         views.append(view("device_lr", (1,), torch.float32))
         addresses.append(lr.data_ptr())
+    first_moment = entries[0].tensors[2]
+    numbers = {**numbers, "fp32_moments": first_moment.dtype != like.dtype}
     invoke(shim(gpu).prepare("adamw", views, list(numbers.items())), gpu, addresses)
     for tensor, copy in copies:
         tensor.copy_(copy)
@@ -150,44 +173,62 @@ def _update(entries: list[_Entry], lr: Tensor | None, numbers: dict[str, float])
 class AdamW(torch.optim.AdamW):
     """torch.optim.AdamW, as one pass over the memory of all parameters.
 
-    Two options keep training in bf16 accurate. With `fp32_moments` the moments are kept in fp32.
-    With `stochastic_rounding`, what is stored in bf16 is rounded without bias, so that updates
-    below its last bit are not lost. A parameter group may set either for itself.
+    What is stored in fp16 or bf16 is rounded without bias, so that updates below its last bit are
+    not lost; `stochastic_rounding=False` rounds to nearest, as torch does. The moments of fp16
+    parameters are fp32, and with `fp32_moments` so are those of bf16 parameters. A parameter group
+    may set either option for itself.
     """
 
     def __init__(
         self,
         *args: Any,
         fp32_moments: bool = False,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        # Only those that are on, so that by default the state_dict is exactly torch's.
-        for name, is_on in zip(_OWN_OPTIONS, (fp32_moments, stochastic_rounding), strict=True):
-            if is_on:
-                self.defaults[name] = True
+        options = {"fp32_moments": fp32_moments, "stochastic_rounding": stochastic_rounding}
+        for name, value in options.items():
+            # Defaults are left out, so that the state_dict has exactly torch's keys.
+            if bool(value) != _EXTRA_OPTIONS[name]:
+                self.defaults[name] = bool(value)
                 for group in self.param_groups:
-                    group.setdefault(name, True)
+                    group.setdefault(name, bool(value))
         self._step_supports_amp_scaling = False  # so GradScaler unscales, even with fused=True
         if self.defaults.get("differentiable"):
             raise ValueError("differentiable is True, and dsops's AdamW has no gradient")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._widen_loaded_moments()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A group keeps its own options unless the checkpoint sets them."""
-        own = [{k: group[k] for k in _OWN_OPTIONS if k in group} for group in self.param_groups]
+        options_before = [
+            {name: group[name] for name in _EXTRA_OPTIONS if name in group}
+            for group in self.param_groups
+        ]
         super().load_state_dict(state_dict)
-        saved_groups = state_dict["param_groups"]
-        for group, options, saved in zip(self.param_groups, own, saved_groups, strict=True):
+        groups = zip(self.param_groups, options_before, state_dict["param_groups"], strict=True)
+        for group, options, saved_group in groups:
             group.update(options | group)
-            if not group.get("fp32_moments"):
-                continue
-            for parameter, key in zip(group["params"], saved["params"], strict=True):
-                for name, value in state_dict["state"].get(key, {}).items():
-                    if name in _MOMENTS:  # torch has rounded it to the parameter's dtype
-                        self.state[parameter][name] = value.to(
+            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+                if _moment_dtype(parameter.dtype, group) == parameter.dtype:
+                    continue
+                for name, saved in state_dict["state"].get(key, {}).items():
+                    if name in _MOMENTS and saved.dtype != parameter.dtype:
+                        # Torch has rounded it to the parameter's dtype.
+                        self.state[parameter][name] = saved.to(
                             parameter.device, torch.float32, copy=True
                         )
+        self._widen_loaded_moments()
+
+    def _widen_loaded_moments(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state.get(parameter, {})
+                if "exp_avg_sq" in state and _moment_dtype(parameter.dtype, group) == torch.float32:
+                    _widen_moments(state, group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -126,15 +126,18 @@ def check_fused(name: str, *args: Any) -> None:
 
 
 def check_adamw(
-    parameters: list[Tensor], steps: int = 3, own: tuple[str, ...] = (), **options: Any
+    parameters: list[Tensor],
+    steps: int = 3,
+    extra_options: dict[str, bool] | None = None,
+    **options: Any,
 ) -> None:
     """Raises AssertionError unless parameters and moments follow torch's AdamW in float64."""
     exact = [p.detach().to("cpu", torch.float64) for p in parameters]
-    ours = dsops.optim.AdamW(parameters, **dict.fromkeys(own, True), **options)
+    ours = dsops.optim.AdamW(parameters, **(extra_options or {}), **options)
     theirs = torch.optim.AdamW(exact, **options)
     for _ in range(steps):
         for p, twin in zip(parameters, exact, strict=True):
-            # Away from 0, where fp16 cannot hold the square.
+            # Away from 0, where a rounding could change the sign of the update.
             p.grad = (torch.randn(p.shape).sign() * (torch.rand(p.shape) + 0.5)).to(p)
             twin.grad = p.grad.to(twin)
         ours.step()
@@ -176,8 +179,11 @@ def checks(device: str) -> Iterator[tuple[str, Callable[[], None]]]:
         for format, name in itertools.product(FORMATS, fused):
             check = functools.partial(check_fused, name, *fused[name], format, 32)
             yield f"{name}, {format}, {where}", check
-        dithered = [("stochastic_rounding",)] * (dtype == torch.bfloat16)
-        for own in [(), ("fp32_moments",), *dithered]:
+        adamw_options = [{}, {"stochastic_rounding": False}]
+        if dtype == torch.bfloat16:
+            adamw_options.append({"fp32_moments": True})
+        for option in adamw_options:
             parameters = [x.clone(), x[0].clone()]
-            check = functools.partial(check_adamw, parameters, 3, own, lr=0.3, weight_decay=0.5)
-            yield ", ".join(["AdamW", *own, where]), check
+            check = functools.partial(check_adamw, parameters, 3, option, lr=0.3, weight_decay=0.5)
+            settings = [f"{name}={value}" for name, value in option.items()]
+            yield ", ".join(["AdamW", *settings, where]), check
