@@ -1,6 +1,6 @@
 """Quantizer and transformer kernels for PyTorch, on CPU and GPU."""
 
-from dsops import nn, optim
+from dsops import _transformers, nn, optim
 from dsops._linear import linear
 from dsops._loss import cross_entropy, linear_cross_entropy
 from dsops._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -43,3 +43,5 @@ __all__ = [
     "unflatten_state_dict",
     "unpatch",
 ]
+
+_transformers.register_on_import()

@@ -1,61 +1,53 @@
 """Quantizes a model's linear layers."""
 
-from collections import Counter
+import weakref
+from collections import defaultdict
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from dsops import _frozen, _load_hooks, _transformers
 from dsops._launch import DTYPES
+from dsops._layer_choice import choose, wide_weight
 from dsops._patch import check_model, swap
 from dsops._quantize import quantize
 from dsops._quantized_linear import QuantizedLinear
 
 
-def _weight_of(layer: Any) -> Tensor | None:
-    """As [features, columns]. A subclass may compute anything, so it does not count."""
-    kind = swap.own_class(layer)
-    if kind is torch.nn.Linear:
-        return layer.weight  # type: ignore[no-any-return]
-    is_gpt2s = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
-    return layer.weight.T if is_gpt2s else None
+def _check_layer(name: str, layer: Any, options: dict[str, Any]) -> None:
+    if type(layer.weight) is not Parameter or not swap.is_unobserved(layer):
+        raise ValueError(
+            f"model has hooks on {name!r}, or has sharded or wrapped its weight. Quantize it "
+            "before that, or name the layer in `skip`."
+        )
+    if layer.weight.dtype not in DTYPES:
+        expected = " or ".join(map(str, DTYPES))
+        raise TypeError(f"model has {layer.weight.dtype} in {name!r}; expected {expected}")
+    if not (layer.weight.is_meta or all(map(torch.isfinite, layer.weight.aminmax()))):
+        raise ValueError(f"model has a NaN or an infinity in {name!r}")
+    weight: Any = wide_weight(layer)
+    quantize(weight[:0], **options)  # checks the options against this width
 
 
-def _is_within(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-def _chosen(model: Any, skip: Collection[str] | None) -> list[str]:
-    layers = {name: m for name, m in model.named_modules() if name and _weight_of(m) is not None}
-    if skip is None:
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        skip = [name for name, layer in layers.items() if layer is head]
-    skip = [skip] if isinstance(skip, str) else skip
-    names = [name for name, _ in model.named_modules()]
-    if unknown := [pattern for pattern in skip if not any(_is_within(n, pattern) for n in names)]:
-        raise ValueError(f"skip has {unknown[0]!r}, which is no module of the model")
-    owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    chosen = [
-        name
-        for name, layer in layers.items()
-        if owners[layer.weight] <= 1 and not any(_is_within(name, p) for p in (*skip, "lora_*"))
-    ]
-    for name in chosen:
-        layer = layers[name]
-        if type(layer.weight) is not Parameter or not swap.is_unobserved(layer):
-            raise ValueError(
-                f"model has hooks on {name!r}, or has sharded or wrapped its weight. Quantize it "
-                "before that, or name the layer in `skip`."
-            )
-        if layer.weight.dtype not in DTYPES:
-            expected = " or ".join(map(str, DTYPES))
-            raise TypeError(f"model has {layer.weight.dtype} in {name!r}; expected {expected}")
-        if not (layer.weight.is_meta or all(map(torch.isfinite, layer.weight.aminmax()))):
-            raise ValueError(f"model has a NaN or an infinity in {name!r}")
-    return chosen
+def _replace_layers(
+    model: Module, names: list[str], options: dict[str, Any], progress: bool
+) -> None:
+    places: dict[int, list[tuple[Module, str]]] = defaultdict(list)
+    for parent in model.modules():  # a layer may be the child of several modules
+        for key, child in parent._modules.items():
+            places[id(child)].append((parent, key))
+    # This is tqdm's bar if that is installed, and otherwise torch's own.
+    with torch.hub.tqdm(total=len(names), unit="layer", disable=not progress) as bar:  # type: ignore[attr-defined]
+        for name in names:
+            layer: Any = model.get_submodule(name)
+            weight: Any = wide_weight(layer)
+            replacement = QuantizedLinear.from_weight(quantize(weight, **options), layer.bias)
+            for parent, key in places[id(layer)]:
+                setattr(parent, key, replacement.train(layer.training))
+            bar.update(1)
 
 
 @torch.no_grad()
@@ -71,29 +63,37 @@ def quantize_model(
 ) -> Module:
     """Replaces the model's linear layers with QuantizedLinear, in place, and returns the model.
 
-    `skip` names modules to leave, and by default is the output layer. Tied weights are always left.
+    `skip` names modules to leave, and by default is the output layer. Heads and other layers
+    outside the model's blocks are left too, unless `skip` is empty. Tied weights are always left,
+    and so are weights that require a gradient when others have been frozen.
     """
     check_model(model)
-    if _weight_of(model) is not None:
+    if wide_weight(model) is not None:
         raise TypeError("model is itself a layer. Use dsops.nn.QuantizedLinear.from_weight.")
-    names = _chosen(model, skip)
+    names, left_for_training = choose(model, skip)
     if not names and not any(isinstance(module, QuantizedLinear) for module in model.modules()):
-        raise ValueError("model has no linear layer that is neither skipped nor tied")
-    for name in names:  # so that a bad option changes nothing
-        weight: Any = _weight_of(model.get_submodule(name))
-        quantize(weight[:0], format, group_size, symmetric, search=search)
-    places: dict[int, list[tuple[Module, str]]] = {}  # a layer may be the child of several modules
-    for parent in model.modules():
-        for key, child in parent._modules.items():
-            places.setdefault(id(child), []).append((parent, key))
-    # This is tqdm's bar if that is installed, and otherwise torch's own.
-    with torch.hub.tqdm(total=len(names), unit="layer", disable=not progress) as bar:  # type: ignore[attr-defined]
-        for name in names:
-            layer: Any = model.get_submodule(name)
-            weight = _weight_of(layer)
-            q = quantize(weight, format, group_size, symmetric, search=search)
-            replacement = QuantizedLinear.from_weight(q, layer.bias).train(layer.training)
-            for parent, key in places[id(layer)]:
-                setattr(parent, key, replacement)
-            bar.update(1)
+        raise ValueError(
+            "model has no linear layer that is not skipped, tied or a head. Pass skip=() to "
+            "quantize its heads too."
+        )
+    options = {"format": format, "group_size": group_size, "symmetric": symmetric, "search": search}
+    for name in names:  # first, so that a refused call changes nothing
+        _check_layer(name, model.get_submodule(name), options)
+
+    whole_model = _transformers.whole_model(model)
+    is_only_constructed = _transformers.is_only_constructed(whole_model)
+    # After the replacement this holds only the weights that something else keeps alive.
+    wide_weights: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary(
+        {name: model.get_parameter(f"{name}.weight") for name in names}
+    )
+    _replace_layers(model, names, options, progress)
+
+    new_layers: list[Any] = [model.get_submodule(name) for name in names]
+    for layer in new_layers:
+        layer._has_default_mode = is_only_constructed and layer.training
+    _frozen.guard_layers(whole_model, new_layers)
+    _frozen.guard_optimizers(dict(wide_weights))
+    _load_hooks.install(model, left_for_training)
+    _load_hooks.install(whole_model)
+    _transformers.update_configs(whole_model)
     return model

@@ -1,30 +1,46 @@
 """The module that holds a quantized weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from dsops import _state
+from dsops import _frozen, _state
 from dsops._linear import linear
 from dsops._quantize import parts_of, quantize
 from dsops._quantized import QuantizedTensor
 
-_FROZEN = "a QuantizedLinear's weight cannot be changed. Merge or edit weights before quantizing."
+_READ_ONLY = (
+    "a QuantizedLinear's weight cannot be changed. Merge or edit weights before quantizing."
+)
 
 
 class _Codes(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def copy_(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(_FROZEN)
+        raise TypeError(_READ_ONLY)
 
 
 class _Weight(QuantizedTensor):
     """Code that updates `weight.data`, as PEFT's merge does, would otherwise seem to succeed."""
 
-    requires_grad = False
+    _is_hf_initialized = True  # so transformers' initializers pass over it
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        if requires_grad:
+            raise _frozen.cannot_train(None)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "_Weight":
+        self.requires_grad = requires_grad
+        return self
 
     @property
     def data(self) -> Tensor:
@@ -33,7 +49,7 @@ class _Weight(QuantizedTensor):
     @data.setter
     def data(self, codes: Tensor) -> None:
         if vars(self).setdefault("data", codes) is not codes:
-            raise TypeError(_FROZEN)
+            raise TypeError(_READ_ONLY)
 
     def _parts(self) -> dict[str, Tensor]:
         return {**super()._parts(), "data": vars(self)["data"]}
@@ -47,6 +63,11 @@ class QuantizedLinear(torch.nn.Linear):
 
     Its state_dict is of plain tensors, as from `flatten_state_dict`.
     """
+
+    # Set for a layer that took the place of a trainable one in a model.
+    _name_in_model: str | None = None
+    # True from quantizing a model that was only constructed, until train() or eval() is called.
+    _has_default_mode = False
 
     def __init__(
         self,
@@ -74,13 +95,13 @@ class QuantizedLinear(torch.nn.Linear):
 
     def _hold(self, q: QuantizedTensor, bias: Tensor | None) -> None:
         torch.nn.Module.__init__(self)
-        self.out_features, self.in_features = q.shape
-        self.format, self.group_size = q.format, q.group_size
-        is_parameter = bias is None or isinstance(bias, torch.nn.Parameter)
-        self.register_parameter("bias", bias if is_parameter else torch.nn.Parameter(bias))  # type: ignore[arg-type]
+        is_parameter = bias is None or isinstance(bias, Parameter)
+        self.register_parameter("bias", bias if is_parameter else Parameter(bias))  # type: ignore[arg-type]
         self._keep(q)
 
     def _keep(self, q: QuantizedTensor) -> None:
+        self.out_features, self.in_features = q.shape
+        self.format, self.group_size = q.format, q.group_size
         parts = {"codes": q.data, "scale": q.scale, "offset": q.offset}
         for name, part in {**parts, "like": q.data.new_empty(0, dtype=q.dtype)}.items():
             self.register_buffer(
@@ -99,6 +120,28 @@ class QuantizedLinear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self._weight(QuantizedTensor), self.bias)
+
+    def train(self, mode: bool = True) -> "QuantizedLinear":
+        self._has_default_mode = False
+        return super().train(mode)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _frozen.guard_requires_grad()  # this may be another process than the one that quantized
+
+    def requires_grad_(self, requires_grad: bool = True) -> "QuantizedLinear":
+        if requires_grad:
+            raise _frozen.cannot_train(self._name_in_model)
+        return super().requires_grad_(False)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Code that takes this layer's parameters to train them must not get the bias alone.
+
+        Torch lists a whole model's parameters without calling this, so that list is unaffected.
+        """
+        yield from super().parameters(recurse)
+        if recurse and self._name_in_model is not None:
+            yield _frozen.WeightStandIn.for_layer(self._name_in_model, self.get_buffer("like"))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}, group_size={self.group_size}"
@@ -132,7 +175,9 @@ class QuantizedLinear(torch.nn.Linear):
             if (q := _state.unflatten_state_dict(own).get(name)) is None:
                 missing += _state.flatten_state_dict({name: self.weight})
             elif not isinstance(q, QuantizedTensor):
-                raise TypeError("it is not quantized. Load it before quantize_model.")
+                raise TypeError(
+                    "it is not quantized. Load it before quantize_model, or name it in `skip`."
+                )
             elif metadata.get("assign_to_params_buffers"):
                 self.weight._check_like(q)
                 self._keep(q)

@@ -10,7 +10,8 @@ from dsops._launch import DTYPES
 from dsops._quantized import FORMATS, QuantizedTensor
 
 _VERSION = 1
-_LAYOUT = ".dsops_layout"  # int64: version, format, dtype, whether asymmetric, group size and shape
+# Holds as int64 the version, format, dtype, whether asymmetric, group size and shape.
+LAYOUT_SUFFIX = ".dsops_layout"
 
 
 def flatten_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,7 +22,7 @@ def flatten_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:
             continue
         kinds = (list(FORMATS).index(q.format), list(DTYPES).index(q.dtype), q.offset is not None)
         parts = {f"{name}.{part}": tensor.contiguous() for part, tensor in q._parts().items()}
-        parts[name + _LAYOUT] = torch.tensor(
+        parts[name + LAYOUT_SUFFIX] = torch.tensor(
             [_VERSION, *kinds, q.group_size, *q.shape], device="cpu"
         )
         if taken := state.keys() & parts:
@@ -32,10 +33,10 @@ def flatten_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _restored(name: str, flat: dict[str, Any]) -> QuantizedTensor:
-    layout: Tensor = flat.pop(name + _LAYOUT)
+    layout: Tensor = flat.pop(name + LAYOUT_SUFFIX)
     if layout.dtype != torch.int64 or layout.dim() != 1 or len(layout) < 6:
         raise ValueError(
-            f"state has a damaged {name + _LAYOUT!r}; expected six or more int64 numbers"
+            f"state has a damaged {name + LAYOUT_SUFFIX!r}; expected six or more int64 numbers"
         )
     version, format, dtype, has_offset, group_size, *shape = layout.tolist()
     if version != _VERSION or format not in range(len(FORMATS)) or dtype not in range(len(DTYPES)):
@@ -64,6 +65,6 @@ def _restored(name: str, flat: dict[str, Any]) -> QuantizedTensor:
 def unflatten_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:
     """The inverse of `flatten_state_dict`."""
     flat = dict(state)
-    for name in [key.removesuffix(_LAYOUT) for key in state if key.endswith(_LAYOUT)]:
+    for name in [key.removesuffix(LAYOUT_SUFFIX) for key in state if key.endswith(LAYOUT_SUFFIX)]:
         flat[name] = _restored(name, flat)
     return flat
