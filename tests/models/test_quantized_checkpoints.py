@@ -142,7 +142,7 @@ def test_loading_makes_no_wide_weight(tmp_path):
 
     with Watcher():
         AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert (211, 64) in shapes  # the embedding
+    assert (8,) in shapes  # the rotary frequencies, so the watcher works
     assert not shapes & {(64, 64), (32, 64), (96, 64), (64, 96)}
 
 
