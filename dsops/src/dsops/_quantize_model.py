@@ -70,6 +70,7 @@ def quantize_model(
     check_model(model)
     if wide_weight(model) is not None:
         raise TypeError("model is itself a layer. Use dsops.nn.QuantizedLinear.from_weight.")
+    _transformers.tie_meta_weights(model)
     names, left_for_training = choose(model, skip)
     if not names and not any(isinstance(module, QuantizedLinear) for module in model.modules()):
         raise ValueError(

@@ -10,6 +10,7 @@ from dsops._transformers.models import (
     compute_meta_buffers,
     is_only_constructed,
     newly_initialized,
+    tie_meta_weights,
     whole_model,
 )
 from dsops._transformers.registration import register_on_import
@@ -21,5 +22,6 @@ __all__ = [
     "newly_initialized",
     "register_on_import",
     "update_configs",
+    "tie_meta_weights",
     "whole_model",
 ]

@@ -57,6 +57,13 @@ def newly_initialized(module: Module) -> set[Module]:
     return layers
 
 
+def tie_meta_weights(module: Module) -> None:
+    """Some ways of constructing a model on the meta device leave its tied weights apart."""
+    for model in models_in(module):
+        if all(parameter.is_meta for parameter in model.parameters()):
+            model.tie_weights()
+
+
 def compute_meta_buffers(module: Module, device: torch.device) -> None:
     """Gives values to the buffers that no checkpoint holds, such as rotary frequencies."""
     closest_model = {layer: model for model in models_in(module) for layer in model.modules()}
