@@ -110,7 +110,7 @@ def test_small_updates_are_kept_by_default_and_alike_in_each_replica(dtype, fp32
     assert 1 - p.float().mean().item() == pytest.approx(200 * 2**-13, rel=0.03)
     square = optimizer.state[p]["exp_avg_sq"].float().mean().item()
     assert square == pytest.approx(1 - 0.999**200, rel=0.005)
-    assert len(p.unique()) > 5
+    assert len(p.float().unique()) > 5
     torch.manual_seed(99)
     assert torch.equal(small_steps(device, 200, **options)[0], p)
 

@@ -89,5 +89,5 @@ def test_adamw(device):
     parameters = [ending_in(tail), tail]
     for p in parameters:
         p.grad = p.clone()
-    dsops.optim.AdamW(parameters, lr=0.5).step()
+    dsops.optim.AdamW(parameters, lr=0.5, stochastic_rounding=False).step()
     assert torch.equal(parameters[0][-1:], tail) and not torch.equal(tail, tail.grad)

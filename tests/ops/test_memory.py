@@ -111,7 +111,7 @@ def test_each_argument_may_start_within_an_element(dtype):
     parameters = [torch.nn.Parameter(t) for t in (x.clone(), as_if_mapped(x))]
     for p in parameters:
         p.grad = as_if_mapped(x)
-    dsops.optim.AdamW(parameters, lr=0.1).step()
+    dsops.optim.AdamW(parameters, lr=0.1, stochastic_rounding=False).step()
     assert torch.equal(*parameters) and not torch.equal(parameters[0], x)
 
 

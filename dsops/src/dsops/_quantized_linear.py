@@ -126,7 +126,7 @@ class QuantizedLinear(torch.nn.Linear):
         return super().train(mode)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         _frozen.guard_requires_grad()  # this may be another process than the one that quantized
 
     def requires_grad_(self, requires_grad: bool = True) -> "QuantizedLinear":

@@ -21,7 +21,7 @@ __all__ = [
     "is_only_constructed",
     "newly_initialized",
     "register_on_import",
-    "update_configs",
     "tie_meta_weights",
+    "update_configs",
     "whole_model",
 ]
