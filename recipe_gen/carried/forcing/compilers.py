@@ -16,7 +16,8 @@ from typing import Any
 
 from . import ON_WINDOWS, mirror, script, write
 
-_HOST_NAME = re.compile(r"(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?")
+# Debian's Python calls gcc as x86_64-linux-gnu-gcc.
+_HOST_NAME = re.compile(r"([\w-]+-linux-\w+-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?")
 # A toolkit's programs. In a conda environment or in /usr they lie among all the others.
 _TOOLKIT_PROGRAM = re.compile(
     r"nv(?!cc$|idia-smi|ptx-arch)|cu(da|obj|\+\+)|ptxas|fatbin|bin2c|crt$"
@@ -39,7 +40,8 @@ def find_nvcc(env: Mapping[str, str]) -> str | None:
 
 def _host_compilers(env: Mapping[str, str]) -> dict[str, str]:
     folders = map(glob.escape, env.get("PATH", os.defpath).split(os.pathsep))
-    names = {os.path.basename(path) for f in folders for path in glob.glob(f"{f}/[cg][cl+]*")}
+    paths = (path for folder in folders for path in glob.glob(f"{folder}/*[cg][cl+]*"))
+    names = set(map(os.path.basename, paths))
     found = {name: _which(name, env) for name in sorted(filter(_HOST_NAME.fullmatch, names))}
     return {name: path for name, path in found.items() if path}
 

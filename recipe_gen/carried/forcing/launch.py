@@ -93,7 +93,7 @@ def run(command: Sequence[str], settings: Mapping[str, Any], env: dict[str, str]
         settings = _with_archs(settings, env["TORCH_CUDA_ARCH_LIST"])
     _prepare(settings, env)
     signal.signal(signal.SIGINT, lambda *_: None)  # the command gets it too, and decides
-    unwrapped: set[str] = set()
+    unwrapped: set[watch.Unwrapped] = set()
     env.pop(BUILD_VARIABLE, None)
     with contextlib.ExitStack() as stack:
         log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forcing-")), "log")
@@ -112,9 +112,16 @@ def run(command: Sequence[str], settings: Mapping[str, Any], env: dict[str, str]
         counts = collections.Counter(log.read_text(encoding="utf-8").splitlines())
     was_called = counts.pop("", 0)  # each call of a wrapper leaves an empty line
     lines = [f"\n  {count:3} x {change}" for change, count in sorted(counts.items())]
-    lines += [
-        f"\n  NOT FORCED: the build ran {path} around the wrappers" for path in sorted(unwrapped)
-    ]
+    for path in sorted({compiler.program for compiler in unwrapped}):
+        lines.append(f"\n  NOT FORCED: the build ran {path} around the wrappers")
     idle = " nothing needed changing." if was_called else " no compiler went through it."
     print("Forced toolchain:" + ("".join(lines) or idle), file=sys.stderr)
+    native = sorted(compiler.program for compiler in unwrapped if compiler.is_native)
+    if native and not process.returncode:
+        print(
+            f"error: the build ran {native[0]} with -march=native, so its code may run only "
+            "on this machine. Make it take the compiler from CC, CXX or PATH, or drop the flag.",
+            file=sys.stderr,
+        )
+        return 1
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
