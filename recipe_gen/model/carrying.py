@@ -14,8 +14,9 @@ _PART_MODULES = {
     "gpu-probes": ("calls", "gpu.h", "gpu_probes", "hooks"),
     "parallel": ("parallel", "hooks"),
     "fast": (
-        *("attempts", "cache", "cost", "declarations", "extensions", "fast"),
-        *("jobs", "lean", "lookup", "paths", "plans", "reach", "steps", "usage"),
+        *("attempts", "cache", "cgroups", "cost", "declarations", "extensions", "fast", "gcc"),
+        *("jobs", "lean", "lookup", "origins", "paths", "plans", "reach", "safe_flags"),
+        *("safe_text", "steps", "usage"),
     ),
 }
 CHECKS = ("checks", "coverage", "fatbin", "kernels", "names", "promises", "units")

@@ -15,6 +15,7 @@ import pybind11
 import pytest
 
 from benchmarks.builds import same
+from lean_headers import install_torch
 from recipe_gen.carried.archs import parse
 from recipe_gen.carried.forcing import cost
 from recipe_gen.carried.op_test.fatbin import fatbins
@@ -33,7 +34,7 @@ def write(folder, **files):
 
 
 def test_a_new_work_folder_hits_the_cache_and_a_changed_header_does_not(fast, tmp_path):
-    kernel = '#include "n.h"\nconst char* file = __FILE__; __global__ void k(int* x) { *x = N; }'
+    kernel = '#include "n.h"\n#include <cassert>\n__global__ void k(int* x) { assert(x); *x = N; }'
     flags = "-g -lineinfo -MD -MF k.d -c"
     for name, number, expected in (("a", 1, (0, 6)), ("b c", 1, (6, 6)), ("d", 2, (0, 6))):
         folder = write(tmp_path / name, k_cu=kernel, n_h=f"#define N {number}", setup_py="")
@@ -44,6 +45,13 @@ def test_a_new_work_folder_hits_the_cache_and_a_changed_header_does_not(fast, tm
     first, second, third = (tmp_path / name / "k.o" for name in ("a", "b c", "d"))
     assert first.read_bytes() == second.read_bytes()
     assert same.kernels(first) != same.kernels(third)
+
+
+def test_a_file_that_asks_for_its_path_gets_it_and_is_cached_in_place(fast, tmp_path):
+    write(tmp_path, k_cu="const char* file = __FILE__; __global__ void k(int* x) { *x = 1; }")
+    build = f"for n in 1 2; do rm -f k.o; nvcc -c {tmp_path}/k.cu -o k.o; done"
+    assert passes(fast("sh", "-ec", build, arch="9.0")) == (4, 8)
+    assert f"{tmp_path}/k.cu\0".encode() in (tmp_path / "k.o").read_bytes()
 
 
 def test_a_project_that_finds_sccache_itself_is_still_forced(fast, tmp_path):
@@ -106,6 +114,7 @@ def test_two_pythons_share_the_device_passes_and_not_the_host_pass(fast, tmp_pat
     pythons = [run(sys.executable, "-c", ask), run_in("oldest", "python", "-c", ask)]
     headers = tmp_path / "include"
     shutil.copytree(Path(pybind11.get_include(), "pybind11"), headers / "pybind11")
+    (tmp_path / "share/cmake/pybind11").mkdir(parents=True)  # as an installed one has
     for index, (python, include) in enumerate(said.stdout.split() for said in pythons):
         folder = write(tmp_path / f"work{index}", bound_cu=BOUND, setup_py="")
         build = f"nvcc -I{headers} -I{include} -Xcompiler -fPIC -c bound.cu -o bound.o"
@@ -117,25 +126,14 @@ def test_two_pythons_share_the_device_passes_and_not_the_host_pass(fast, tmp_pat
 
 
 def test_a_kernel_that_only_the_bindings_instantiate_is_built(fast, tmp_path):
-    """The template is not the project's, so only the check on the host's stubs can know."""
+    """The template is a library's, so only the check on the host's stubs can know."""
     vendor = "template <class T> __global__ void k(T*) {} template <class T> void go() "
-    write(tmp_path / "vendor", go_h=vendor + "{ k<T><<<1, 1>>>(nullptr); }")
-    source = "#include <Python.h>\n#include <go.h>\nPyObject* f() { go<int>(); return nullptr; }"
+    root = install_torch(tmp_path / "torch", {"ATen/go.h": vendor + "{ k<T><<<1, 1>>>(nullptr); }"})
+    source = "#include <Python.h>\n#include <ATen/go.h>\nPyObject* bound() { go<int>(); return 0; }"
     folder = write(tmp_path / "project", a_cu=source, setup_py="")
     include = f"-I{sysconfig.get_path('include')}"
-    fast(
-        "nvcc",
-        include,
-        "-I../vendor",
-        f"-I{tmp_path}/vendor",
-        "-c",
-        "a.cu",
-        "-o",
-        "a.o",
-        cwd=folder,
-    )
-    fast("nvcc", include, f"-I{tmp_path}/vendor", "-c", "a.cu", "-o", "b.o", cwd=folder, arch="9.0")
-    assert [len(same.kernels(folder / name)) for name in ("a.o", "b.o")] == [2, 1]
+    fast("nvcc", include, f"-I{root}", "-c", "a.cu", "-o", "a.o", cwd=folder)
+    assert len(same.kernels(folder / "a.o")) == 2
 
 
 SETUP = """
@@ -178,19 +176,13 @@ def test_a_serial_build_runs_in_parallel_links_in_order_and_compiles_a_source_on
     assert "setup.py caught it" in fast(*command, "--force")
 
 
-def test_the_half_guards_are_confirmed_once(fast, tmp_path):
-    source = "#include <cuda_fp16.h>\n__global__ void k%s(__half* x) { *x = *x + *x; }"
-    write(tmp_path, a_cu=source % "a", b_cu=source % "b")
-    real = shutil.which("nvcc")
-    spy = write(
-        tmp_path / "bin", nvcc=f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nexec {real} "$@"'
-    )
-    (spy / "nvcc").chmod(0o755)
+def test_the_half_guards_are_dropped_only_for_the_file_that_they_break(fast, tmp_path):
+    source = "#include <cuda_fp16.h>\n__global__ void k(__half* x) { %s }"
+    guarded = '\n#ifdef __CUDA_NO_HALF_OPERATORS__\nconst char* guards = "guards kept";\n#endif'
+    write(tmp_path, a_cu=source % "*x = *x + *x;", b_cu=source % "*x = __hadd(*x, *x);" + guarded)
     build = "for f in a b; do nvcc -D__CUDA_NO_HALF_OPERATORS__ -c $f.cu -o $f.o; done"
-    said = fast("sh", "-ec", build, env={"CUDACXX": str(spy / "nvcc")}, arch="9.0")
-    assert "2 x dropped -D__CUDA_NO_HALF*" in said
-    calls = [line for line in (tmp_path / "calls").read_text().splitlines() if ".cu" in line]
-    assert ["a.cu" in line for line in calls if "dryrun" not in line] == [True]
+    assert "1 x dropped -D__CUDA_NO_HALF*" in fast("sh", "-ec", build, arch="9.0")
+    assert b"guards kept" in (tmp_path / "b.o").read_bytes()
 
 
 SLOW = "constexpr int f(int n) { int s = 0; for (int i = 0; i < n; ++i) s ^= i; return s; }\n"
@@ -274,3 +266,23 @@ def test_a_recipe_carries_the_fast_part_only_if_its_manifest_asks(project):
     command = [sys.executable, recipe / "forcing", "13.0", "nvcc", "-c", TINY / "kernel.cu"]
     env = {"SCCACHE_DIR": str(project.with_name("cache")), "PYTHONPATH": ""}
     assert passes(run(*command, "-o", project.with_name("k.o"), env=env).stdout)[1] > 2
+
+
+@pytest.mark.slow
+def test_a_recipes_forced_toolchain_runs_on_python_3_8(project, tmp_path):
+    manager = shutil.which("micromamba") or shutil.which("mamba")
+    where = ("-p", tmp_path / "env", "--override-channels", "-c", "conda-forge")
+    run(manager, "create", "-qy", *where, "python=3.8", "setuptools")
+    python = tmp_path / "env/bin/python"
+    edit(project, "[matrix]", '[forcing]\nparts = ["gpu-probes", "fast"]\n[matrix]')
+    render(project, "--cuda", "13.0", "--arch", "9.0")
+    sources = {f"{n}_cpp": f"#include <Python.h>\nint {n};" for n in ("base", "user", "same")}
+    folder = write(tmp_path / "work", setup_py=SETUP, **sources)
+    build = f"{python} setup.py build_ext -b out; nvcc -c {TINY / 'kernel.cu'} -o k.o"
+    command = (python, project.with_name("recipe") / "forcing", "13.0", "sh", "-ec", build)
+    env = {"SCCACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": ""}
+    said = run(*command, cwd=folder, env=env).stdout
+    assert "lean headers left" in said
+    assert "AS WRITTEN" not in said
+    assert (folder / "out/libuser.so").exists()
+    assert fatbins(folder / "k.o") == [{"sm_90", "compute_90"}]

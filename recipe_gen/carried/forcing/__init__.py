@@ -26,8 +26,6 @@ LOG_VARIABLE = "RECIPE_GEN_LOG"  # a file for the summary; nothing is ever decid
 KEEP_VARIABLE = "RECIPE_GEN_KEEP"  # a folder for a copy of each library that is linked
 BUILD_VARIABLE = "RECIPE_GEN_BUILD"  # a folder that the jobs of one fast build share
 NESTED_VARIABLE = "RECIPE_GEN_IN_COMPILER"
-# In the toolchain's folder, once torch's -D__CUDA_NO_HALF* have broken a file as it was written.
-HALF_GUARDS_FILE = "half-guards"
 # In the .comment of a file whose own flags rule out asked archs, before the targets they allow.
 OWN_ARCHS = "recipe-gen: own archs:"
 

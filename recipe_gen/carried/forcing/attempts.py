@@ -9,8 +9,9 @@ import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
-from . import HALF_GUARDS_FILE, calls, cost, folder, jobs, note, plans, settings, steps
+from . import calls, cost, jobs, note, plans, settings, steps
 from .calls import Option
+from .safe_flags import NotKnownSafe
 
 _ABOUT_HALF = re.compile(rb"__half|__nv_bfloat16")
 _LACKS = re.compile(
@@ -22,11 +23,9 @@ _PROBES = re.compile(r"CMakeTmp|CMakeScratch|CompilerId|meson-private|conftest")
 
 
 def _is_half_fault(call: Sequence[Option], errors: bytes) -> bool:
-    """Once that is known to happen, the whole headers need not confirm it for each file."""
+    """Whether torch's -D__CUDA_NO_HALF* seem to break the file. It is then tried as written."""
     is_guarded = any(name.startswith("__CUDA_NO_HALF") for name in calls.values(call, "-D"))
-    return (
-        is_guarded and bool(_ABOUT_HALF.search(errors)) and (folder() / HALF_GUARDS_FILE).exists()
-    )
+    return is_guarded and bool(_ABOUT_HALF.search(errors)) and not _missing(errors)
 
 
 def _missing(errors: bytes) -> set[str]:
@@ -57,8 +56,10 @@ def _stepwise(
                 elif wanted:
                     note(f"LEAN ON A RETRY: {plan.source} ({cause})")
                 return jobs.Done([], 0, b"", b"".join(dict.fromkeys(run.said)))
-        if jobs.was_killed(failure) or _is_half_fault(call, failure.stderr):
+        if jobs.was_killed(failure):
             return failure
+        if _is_half_fault(call, failure.stderr):
+            break
         if wanted is None or not any(text.size < text.whole_size for text in run.texts):
             break
         cause = re.findall(r"rror:? (.*)|$", os.fsdecode(failure.stderr))[0][:120]
@@ -80,7 +81,11 @@ def compiled(
     record = cost.File(source)
     # No nvcc before 12 has been at hand, to prove that its steps give the same kernels.
     is_proven = not is_nvcc or int((settings()["cuda"] or "0").partition(".")[0]) >= 12
-    done = _stepwise(command, call, is_nvcc, env, record) if is_proven else None
+    try:
+        done = _stepwise(command, call, is_nvcc, env, record) if is_proven else None
+    except NotKnownSafe as reason:
+        note(f"AS WRITTEN: {source} ({reason})")
+        done = None
     done = done or jobs.run(as_written, record.seconds)
     record.save(is_done=not done.returncode)
     return done

@@ -21,6 +21,7 @@ from . import build_folder, jobs, write
 _SOCKET, _PORT = "SCCACHE_SERVER_UDS", "SCCACHE_SERVER_PORT"
 _START_SECONDS = 30  # shared storage is tried first
 _SET_PARENT_DEATH_SIGNAL = 1
+_MAX_SOCKET_PATH = 107  # bytes; see unix(7)
 
 
 def _end_with_parent() -> None:
@@ -63,16 +64,30 @@ def _counts(program: str, env: Mapping[str, str]) -> list[int]:
 
 
 @contextlib.contextmanager
+def _socket_in(folder: Path) -> Iterator[str]:
+    """A path for a socket in a private folder, however long that folder's own path is."""
+    if len(os.fsencode(folder / "sccache")) <= _MAX_SOCKET_PATH:
+        yield str(folder / "sccache")
+        return
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}/sccache"
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
 def serving(
     program: str | None, folder: Path, env: Mapping[str, str]
 ) -> Iterator[Callable[[], str]]:
     """Gives a function for the summary's line."""
     log = folder / "sccache.log"
-    is_theirs = _SOCKET in env or _PORT in env
-    address = {} if is_theirs else {_SOCKET: str(folder / "sccache")}
-    env = {**env, **address}
-    is_ours = program and not is_theirs
-    with _server(str(program), env, log) if is_ours else contextlib.nullcontext(True) as is_up:
+    with contextlib.ExitStack() as stack:
+        address, is_up = {}, True
+        if program and _SOCKET not in env and _PORT not in env:  # or the user has a server
+            address = {_SOCKET: stack.enter_context(_socket_in(folder))}
+            env = {**env, **address}
+            is_up = stack.enter_context(_server(program, env, log))
         if not (program and is_up):
             why = f"did not start ({log.read_text().strip()})" if program else "is not on PATH"
             print(f"Fast build: sccache {why}, so nothing is cached.", file=sys.stderr)

@@ -45,6 +45,7 @@ _TAKE_VALUES = {
     False: {
         *("-o", "-x", "-I", "-D", "-U", "-L", "-l", "-z", "-T", "-u", "-e", "-MF", "-MT", "-MQ"),
         *("-include", "-imacros", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot"),
+        *("-B", "--param"),
         *("-Xlinker", "-Xassembler", "-Xpreprocessor", "-Xclang", "-Xcuda-ptxas", "-mllvm"),
     },
 }

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..archs import ArchList
-from . import asked_archs, build_folder, jobs, watch
+from . import asked_archs, build_folder, cgroups, jobs, watch
 from .paths import Text
 
 _LOOK_SECONDS, _PROGRESS_SECONDS, _MEMORY_SECONDS = 0.3, 10, 120
@@ -77,7 +77,7 @@ def _time(seconds: float) -> str:
 
 class Meter:
     def __init__(self, folder: Path, count: int, target: Mapping[str, Any]) -> None:
-        self.folder, self.count, self.memory = folder, count, jobs.free_memory()
+        self.folder, self.count, self.memory = folder, count, cgroups.free_memory()
         self.archs = asked_archs(target)
         self.records: list[dict[str, Any]] = []
         self.recent: collections.deque[int] = collections.deque(

@@ -61,6 +61,7 @@ _ANGLES = re.compile(r"<[^<>]*>")
 _GOES_ON = re.compile(r"\s*(?:[,{;.(&|>=]|catch\b)")
 _START = re.compile(r"\S")
 _LOOSE_PRAGMA = re.compile(r"\n#(?! *\d|pragma (?:omp|\w*(?:exec_check|hd_warning))).*")
+_ANY_PRAGMA = re.compile(r"\n#(?! *\d).*")
 _TYPE = re.compile(
     r"\b(?:class|struct|union|enum(?:\s+class|\s+struct)?)\b\s*((?:\w+\s*@?\s*::\s*)*)(\w*)\s*(@?)"
     r"\s*(?:final\s*)?(?::(?!:)[^{]*)?$"
@@ -247,14 +248,18 @@ def functions(code: str, position: int = 0) -> Iterator[Function]:
             yield Function(found[2], where, *body, written, is_special=not words(result))
 
 
-def pieces(text: str) -> list[Piece] | None:
-    """None if the text ends within a declaration."""
+def pieces(text: str, is_kept_whole: bool) -> list[Piece] | None:
+    """None if the text ends within a declaration.
+
+    A pragma that is about the next declaration is part of that, unless all the text will be kept.
+    """
+    pragmas = _ANY_PRAGMA if is_kept_whole else _LOOSE_PRAGMA
     code, position = without_requirements(masked(text)), 0
     found: list[Piece] = []
     while True:
         visible = _START.search(code, position)
         start = visible.start() if visible else len(code)
-        for pragma in _LOOSE_PRAGMA.finditer(text, position, start):
+        for pragma in pragmas.finditer(text, position, start):
             found.append((pragma.start() + 1, pragma.end(), PRAGMA, (), (), ()))
             position = pragma.end()
         if not visible:

@@ -11,8 +11,7 @@ import functools
 import multiprocessing
 import multiprocessing.connection
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Callable, Sequence  # noqa: UP035
 
 from . import cost, is_fast, jobs, parallel
 

@@ -39,10 +39,10 @@ def running(target: Mapping[str, Any], env: dict[str, str]) -> Iterator[Callable
     if sys.platform != "linux":
         yield lambda: None
         return
-    from . import cache, cost, jobs  # not at the top, which each Python of the build runs
+    from . import cache, cgroups, cost  # not at the top, which each Python of the build runs
 
     asked = env.get("MAX_JOBS", "").strip()
-    count = min(int(asked), 1024) if asked.isdecimal() and int(asked) else jobs.cores()
+    count = min(int(asked), 1024) if asked.isdecimal() and int(asked) else cgroups.cores()
     with tempfile.TemporaryDirectory(prefix="fast-") as name:
         env[BUILD_VARIABLE] = name
         meter = cost.Meter(Path(name), count, target)

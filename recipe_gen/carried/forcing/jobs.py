@@ -6,7 +6,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
-import os
 import re
 import subprocess
 import time
@@ -14,50 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from . import build_folder, note, write
+from . import build_folder, cgroups, note, write
 
 Done = subprocess.CompletedProcess  # of bytes, with all that it said as its stderr
 UNKNOWN_NEED = 3 * 2**30  # bytes, until a file is done: a .cu file with all of torch's headers
 _HEADROOM = 1.15
 _KILLED = re.compile(rb"died due to signal 9|Killed|(?i:out of memory|memory allocation)")
-# The limit and the use, under cgroups 2 and 1.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
-}
-
-
-def _cgroups(controller: str) -> Iterator[Path]:
-    """Ours and those above it. In a container, only the root may be there."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controller in controllers.split(","):
-            own = Path("/sys/fs/cgroup", controller, path.lstrip("/"))
-            yield from (own, *own.parents)
-
-
-def free_memory() -> int:
-    """In bytes, with the file cache that can be given back."""
-    free = [int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024]
-    for controller, names in _CGROUP_FILES.items():
-        for group in _cgroups(controller):
-            with contextlib.suppress(OSError, ValueError, IndexError):  # no such group, or no limit
-                limit, used = (int((group / name).read_text()) for name in names)
-                stats = (group / "memory.stat").read_text()
-                cache = re.findall(r"(?m)^(?:total_)?(?:in)?active_file (\d+)", stats)[-2:]
-                free.append(limit - used + sum(map(int, cache)))
-    return min(free)
-
-
-def cores() -> int:
-    found = [len(os.sched_getaffinity(0))]
-    quotas = [[group / "cpu.max"] for group in _cgroups("")]
-    quotas += [[g / "cpu.cfs_quota_us", g / "cpu.cfs_period_us"] for g in _cgroups("cpu")]
-    for files in quotas:
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            found += [-(-quota // period)] * (quota > 0)
-    return min(found)
 
 
 def set_limits(folder: Path, jobs: int, memory: int, need: int) -> None:
@@ -95,7 +56,7 @@ def _admitted(is_alone: bool) -> Iterator[None]:
             free = list(_free_slots(known["jobs"]))
             running, need = known["jobs"] - len(free), known["need"] * _HEADROOM
             # Those that run may be far from their peak, and others may have taken memory since.
-            fits = (running + 1) * need <= known["memory"] and need <= free_memory()
+            fits = (running + 1) * need <= known["memory"] and need <= cgroups.free_memory()
             is_turn = not running or (fits and not is_alone)
             taken = free[: len(free) if is_alone else 1] if is_turn else []
             for file in free[len(taken) :]:

@@ -12,10 +12,9 @@ from typing import NamedTuple
 from . import declarations as d
 from . import usage
 from .declarations import Names, words
+from .origins import TORCH
 
 MEMBER = "member"  # a kind: defined outside the class that it names
-# Where an item comes from. The last two came in through torch or Python, and may be left out.
-OWN, OTHER, TORCH, PYTHON = range(4)
 NO_NAMES = {"", "struct", "union", "enum"}
 
 _FRIEND = re.compile(r"\bfriend\b[^;({]*\b(\w+)\s*\(")

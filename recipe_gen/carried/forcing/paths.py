@@ -2,6 +2,7 @@
 """Gives the project and the environment fixed names in __FILE__ and in debug information.
 
 A compile's input is then the same in any work folder and under any Python, and so is its cache key.
+A file whose own code asks for its path keeps the real names, since it may open what lies there.
 """
 
 from __future__ import annotations
@@ -15,11 +16,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from . import folder
+from . import folder, origins, safe_text
+from .safe_flags import NotKnownSafe
 
 PROJECT, TORCH, PYTHON = "/src", "/torch", "/python"
 _PROJECT_FILES = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")
 _MARKER = re.compile(r'(\n# \d+ ")([^\n]*)"')
+_OWN_PATH = re.compile(rb"__FILE__|__BASE_FILE__|__builtin_FILE|source_location")
 
 
 class Text(NamedTuple):
@@ -30,7 +33,7 @@ class Text(NamedTuple):
     whole_size: int
     lacks_bindings: bool
     gpu_variables: list[str]  # which the host pass must declare too
-    files: list[str]  # that were read for it
+    files: dict[str, int]  # that were read for it, each with its origin
 
 
 def project_of(source: str) -> Path:
@@ -61,15 +64,32 @@ def stable(source: str, includes: Iterable[str], env: Mapping[str, str]) -> dict
     return {old.rstrip("/"): names[old] for old in sorted(usable, key=len)}
 
 
+def of_libraries(
+    names: Mapping[str, str], includes: Iterable[str], libraries: Mapping[str, int]
+) -> dict[str, str]:
+    """The part of `names` that is for the headers of torch, pybind11 and Python."""
+    kept = {}
+    for include in includes:
+        for name in ("", "pybind11", *origins.TORCH_FOLDERS):
+            path = os.path.join(os.getcwd(), include, name).rstrip("/")
+            is_library = libraries.get(os.path.realpath(path), origins.PROJECT) >= origins.TORCH
+            if is_library and "=" not in path:
+                kept[path] = renamed(f"{path}/", names).rstrip("/")
+    return kept
+
+
+def asks_for_its_path(code: bytes) -> bool:
+    return bool(_OWN_PATH.search(code))
+
+
 def renamed(path: str, names: Mapping[str, str]) -> str:
-    if not path.startswith(("/", "<")):
-        path = os.path.join(os.getcwd(), path)
-    old = max((old for old in names if path.startswith(f"{old}/")), key=len, default="")
-    return names.get(old, "") + path[len(old) :]
+    whole = path if path.startswith(("/", "<")) else os.path.join(os.getcwd(), path)
+    old = max((old for old in names if whole.startswith(f"{old}/")), key=len, default="")
+    return names[old] + whole[len(old) :] if old else path
 
 
-def rewritten(text: str, names: Mapping[str, str]) -> tuple[str, list[str]]:
-    """Preprocessed text with those names in its line markers, and the files that it had there."""
+def _rewritten(text: str, names: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """Preprocessed text with those names in its line markers, and the new name of each file."""
     seen: dict[str, str] = {}
 
     def marker(match: re.Match[str]) -> str:
@@ -78,23 +98,42 @@ def rewritten(text: str, names: Mapping[str, str]) -> tuple[str, list[str]]:
         return f'{match[1]}{seen[match[2]]}"'
 
     text = _MARKER.sub(marker, "\n" + text)[1:]
-    return text, [
-        file for file in (re.sub(r"\\(.)", r"\1", f) for f in seen) if os.path.isfile(file)
-    ]
+    return text, {re.sub(r"\\(.)", r"\1", old): new for old, new in seen.items()}
 
 
-def main(file: str, mode: str, names: str, *wanted: str) -> None:
-    """Rewrites a preprocessed file, and describes it in FILE.json. Modes: device, host, whole."""
-    gc.disable()
-    whole, files = rewritten(os.fsdecode(Path(file).read_bytes()), json.loads(names))
-    if ".incbin" in whole or "pch_preprocess" in whole:
-        raise SystemExit("error: the compiler would read another file")
-    found: tuple[str, bool, list[str]] = whole, False, []
-    if mode != "whole" and (f'"{TORCH}/' in whole or f'"{PYTHON}/' in whole):
+def _rewrite(
+    file: Path, mode: str, names: Mapping[str, str], libraries: Mapping[str, int], wanted: set[str]
+) -> Text:
+    whole = os.fsdecode(file.read_bytes())
+    safe_text.check_preprocessed(whole)
+    whole, new_names = _rewritten(whole, names)
+    files = {path: origins.origin_of(path, libraries) for path in new_names if os.path.isfile(path)}
+    text, lacks_bindings = whole, False
+    gpu_variables: list[str] = []
+    if mode != "whole" and any(origin >= origins.TORCH for origin in files.values()):
         from . import lean
 
-        found = lean.shaken(whole, mode == "device", set(wanted))
-    Path(file).write_bytes(data := os.fsencode(found[0]))
-    text = Text(hashlib.sha1(data).hexdigest(), len(found[0]), len(whole), *found[1:], files)
-    Path(f"{file}.json").write_text(json.dumps(text))
+        by_name: dict[str, int] = {}
+        for path, name in new_names.items():  # if two files get one name, the project's counts
+            by_name[name] = min(files.get(path, origins.PROJECT), by_name.get(name, origins.PYTHON))
+        text, lacks_bindings, gpu_variables = lean.shaken(whole, by_name, mode == "device", wanted)
+    if file.name == "host.ii":  # the only text that reaches the assembler
+        safe_text.check_assembly(text)
+    file.write_bytes(data := os.fsencode(text))
+    digest = hashlib.sha1(data).hexdigest()
+    return Text(digest, len(text), len(whole), lacks_bindings, gpu_variables, files)
+
+
+def main(file: str, mode: str, names: str, libraries: str, *wanted: str) -> None:
+    """Rewrites a preprocessed file. Modes: device, host, whole.
+
+    FILE.json gets its Text, or a string that says why it must be compiled as written.
+    """
+    gc.disable()
+    result: Text | str
+    try:
+        result = _rewrite(Path(file), mode, json.loads(names), json.loads(libraries), set(wanted))
+    except NotKnownSafe as reason:
+        result = str(reason)
+    Path(f"{file}.json").write_text(json.dumps(result))
     os._exit(0)  # to free it all would take long

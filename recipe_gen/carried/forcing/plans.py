@@ -6,31 +6,19 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import calls, jobs
+from . import calls, gcc, jobs, origins, safe_flags
 from .calls import Option, values, without
+from .safe_flags import NotKnownSafe
 
 _DEPENDENCIES = {
     *("-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP", "--generate-dependency-targets"),
     *("--generate-dependencies-with-compile", "--generate-nonsystem-dependencies-with-compile"),
 }
-_OF_PREPROCESSOR = re.compile(
-    r"-(?:[DUIBLlcox]|isystem|iquote|idirafter|isysroot|-sysroot|include|imacros|nostdinc.*|Wl,.*"
-    r"|f(?:debug|file|macro)-prefix-map)|input"
-)
-# What reads no file and writes none but the object. Any other flag is compiled as written.
-_OF_COMPILER = re.compile(
-    r"-(?!f(?:profile|auto-profile|test-cov|plugin|dump|stack-us|callgraph|opt-info|save|module"
-    r"|syntax|pch|.*list)|gsplit|W[ap],)(?:[fgmOW][^/]*|-?std|w|pthread|pipe|pedantic.*|ansi)"
-)
-_NVCC_AS_WRITTEN = re.compile(
-    r"--?(?:keep|save-temps|time|dryrun|odir|s\w*-in-ptx|v$|verbose|dlink)"
-)
 TOOLS = ("cudafe++", "cicc", "ptxas", "fatbinary")
 
 
@@ -41,13 +29,11 @@ class Plan(NamedTuple):
     preprocessing: list[str]  # lines of shell
     tools: list[list[str]]
     host: str  # a line of shell
-    includes: list[str]
+    includes: list[str]  # the include roots that the call and the environment name
+    libraries: dict[str, int]  # the real folders of installed headers, each with its origin
     host_flags: list[str]  # the compiler, and its flags that matter after preprocessing
-
-
-def _is_gcc(program: str, env: Mapping[str, str]) -> bool:
-    real = os.path.realpath(shutil.which(program, path=env.get("PATH")) or "")
-    return bool(re.search(r"(?:g\+\+|gcc|c\+\+|-cc)(?:-[\d.]+)?$", real)) and "clang" not in real
+    prefix_maps: list[str]  # the project's own -ffile-prefix-map and its kin
+    fingerprint: list[str]  # of the host compiler
 
 
 def _nvcc_plan(words: list[str], env: dict[str, str], scratch: str) -> list[str]:
@@ -63,44 +49,78 @@ def _nvcc_plan(words: list[str], env: dict[str, str], scratch: str) -> list[str]
     return lines
 
 
+def _is_one_compile(call: Sequence[Option]) -> bool:
+    """Whether it compiles one C++ or CUDA file to a named object."""
+    files = values(call, calls.INPUT)
+    return (
+        len(files) == 1
+        and files[0].endswith((".cu", ".cpp", ".cc", ".cxx"))
+        and set(values(call, "-x")) <= {"c++", "cu"}
+        and bool(values(call, "-c", "-dc", "-dw"))
+        and len(values(call, "-o")) == 1
+        and not values(call, *calls.ONE_ARCH)
+    )
+
+
+def _device_tools(lines: Sequence[str], compiler: str, env: Mapping[str, str]) -> list[list[str]]:
+    """Those of nvcc's steps that are not the host compiler's preprocessing."""
+    tools = []
+    for line in lines:
+        program, *arguments = shlex.split(line)
+        if program == compiler and "-E" in arguments:
+            continue
+        if os.path.basename(program) not in TOOLS or "-lto" in arguments:
+            raise NotKnownSafe(f"nvcc's step {os.path.basename(program)} is not known to be safe")
+        tools.append([program.replace("$CICC_PATH", env.get("CICC_PATH", "")), *arguments])
+    return tools
+
+
+def _words(options: Sequence[Option], *names: str) -> list[str]:
+    return [word for option in options if option.name in names for word in option.words]
+
+
 def plan(
     command: Sequence[str], call: list[Option], is_nvcc: bool, env: Mapping[str, str], scratch: str
 ) -> Plan | None:
-    """None for a call that is anything but one C++ or CUDA file, compiled to an object by gcc."""
-    files, outputs, env = values(call, calls.INPUT), values(call, "-o"), dict(env)
-    is_usual = re.search(r"\.(cu|cpp|cc|cxx)$", files[0]) and not values(call, *calls.ONE_ARCH)
-    is_cxx = set(values(call, "-x")) <= {"c++", "cu"}
-    if files[1:] or not (outputs and is_usual and is_cxx and values(call, "-c", "-dc", "-dw")):
+    """None for a call that is no single compile. Raises NotKnownSafe if it must not be split."""
+    if not _is_one_compile(call):
         return None
-    call = [*without(call, "-o", "-t", *_DEPENDENCIES), calls.option("-o", f"{scratch}/out.o")]
-    lines = [shlex.join([*command, *(word for given in call for word in given.words)])]
+    source, output, env = values(call, calls.INPUT)[0], values(call, "-o")[0], dict(env)
+    safe_flags.check_environment(env)
+    call = [*without(call, "-o", *_DEPENDENCIES), calls.option("-o", f"{scratch}/out.o")]
     if is_nvcc:
-        if any(_NVCC_AS_WRITTEN.match(given.name) for given in call):
-            return None
-        lines = _nvcc_plan([*command, *calls.written(call, is_nvcc, scratch)], env, scratch)
+        added = f"{env.get('NVCC_PREPEND_FLAGS', '')} {env.get('NVCC_APPEND_FLAGS', '')}"
+        safe_flags.check_nvcc_flags([*call, *calls.parse(added.split(), is_nvcc)])
+        words = calls.written(without(call, "-t"), is_nvcc, scratch)
+        lines = _nvcc_plan([*command, *words], env, scratch)
+    else:
+        lines = [shlex.join([*command, *(word for given in call for word in given.words)])]
     if not lines:
         return None
-    steps = [shlex.split(line) for line in lines]
-    program, *flags = steps[-1]
-    options = calls.parse(flags, False)
-    kept = [own for own in options if not _OF_PREPROCESSOR.fullmatch(own.name)]
-    tools = [
-        [step[0].replace("$CICC_PATH", env.get("CICC_PATH", "")), *step[1:]]
-        for step in steps[:-1]
-        if step[0] != program
-    ]
-    preprocessing = [line for line in lines[:-1] if shlex.split(line)[0] == program]
-    is_known = (
-        _is_gcc(program, env)
-        and all(os.path.basename(tool[0]) in TOOLS and "-lto" not in tool for tool in tools)
-        and all(" -E " in line for line in preprocessing)
-        and all(_OF_COMPILER.fullmatch(own.name) and "/" not in own.value for own in kept)
-        and values(options, calls.INPUT)[1:] == []
+
+    compiler, *arguments = shlex.split(lines[-1])
+    options = calls.parse(arguments, is_nvcc=False)
+    if len(values(options, calls.INPUT)) != 1:
+        raise NotKnownSafe(f"{compiler} is not a compiler with one input")
+    flags = safe_flags.gcc_compile_flags(options)
+    fingerprint = gcc.fingerprint(compiler, flags, env)
+    includes = values(options, "-I", "-isystem", "-iquote", "-idirafter")
+    for variable in gcc.INCLUDE_VARIABLES:
+        includes += filter(None, env.get(variable, "").split(os.pathsep))
+    system = gcc.system_include_roots(compiler, _words(options, "--sysroot", "-isysroot"), env)
+    return Plan(
+        source=source,
+        output=output,
+        env=env,
+        preprocessing=[line for line in lines[:-1] if shlex.split(line)[0] == compiler],
+        tools=_device_tools(lines[:-1], compiler, env),
+        host=lines[-1],
+        includes=includes,
+        libraries=origins.library_folders(system, includes),
+        host_flags=[compiler, *flags],
+        prefix_maps=_words(options, *safe_flags.PREFIX_MAPS),
+        fingerprint=fingerprint,
     )
-    host_flags = [program, *(word for own in kept for word in own.words)]
-    includes = values(options, "-I", "-isystem")
-    found = Plan(files[0], outputs[-1], env, preprocessing, tools, lines[-1], includes, host_flags)
-    return found if is_known else None
 
 
 def write_dependencies(call: Sequence[Option], output: str, files: Iterable[str]) -> None:

@@ -15,13 +15,16 @@ from collections.abc import Collection, Iterator, Sequence
 
 from . import declarations as d
 from .declarations import Names, words
-from .lookup import MEMBER, NO_NAMES, OTHER, OWN, PYTHON, TORCH, Index, Item
+from .lookup import MEMBER, NO_NAMES, Index, Item
+from .origins import PROJECT, PYTHON, SYSTEM, TORCH
 from .usage import BRACED, Body, Facts
 
 _RESULT = re.compile(r"\b(\w+)[\s&*>]+(\w+)\(")
 # Each Python includes these in another order. The C++ library has their names only by chance.
 _POSIX = re.compile(r'\n# \d+ "[^"]*/(?:unistd|sys/time|sys/stat)\.h"')
-_IMPLIED_CALLS = {"begin", "end", "get", "swap", d.OPERATOR}
+IMPLIED_CALLS = {"begin", "end", "get", "swap", d.OPERATOR}
+_CONVERSION_TEMPLATE = re.compile(r"\btemplate\s*<[^;{}]*\boperator\s+[A-Za-z_]")
+_USING = re.compile(r"using\s+(?:[\w:]*::)??(\w*)::(\w+)\s*;")
 _NEVER = " "  # the name of no function
 _FUNCTIONS = (d.FUNCTION, d.PROTOTYPE)
 
@@ -30,7 +33,7 @@ def _is_chance(user: Item, found: Item, is_call: bool) -> bool:
     """Whether a bare name that matches is known to be a variable's or a member's."""
     if found.scope == ("at",):  # torch's variables have the names of its ops, such as `index`
         return found.kind in _FUNCTIONS and user.origin == TORCH and not is_call
-    is_system = user.origin != OWN and user.scope[:1] in ((), ("std",))
+    is_system = user.origin != PROJECT and user.scope[:1] in ((), ("std",))
     return is_system and bool(_POSIX.match(found.region)) and not _POSIX.match(user.region)
 
 
@@ -40,12 +43,16 @@ class _Choice:
     def __init__(self, index: Index, own_words: set[str], is_device: bool) -> None:
         self.index, self.items = index, index.items
         self.own_words, self.is_device = own_words, is_device
+        self.converts_to_anything = any(
+            item.origin == PROJECT and _CONVERSION_TEMPLATE.search(item.text) for item in self.items
+        )
         self.kept: set[int] = set()
         self.asked: set[int] = set()  # overloads that are named, and wait for their classes
         # Those, and all else that may come to apply.
         self.waiting = {i for i, item in enumerate(self.items) if item.kind in (MEMBER, d.SPECIAL)}
+        self.usings: list[tuple[int, str, str]] = []  # each with its namespace and its name
         self.called: set[str] = set()
-        self.used = {"", *_IMPLIED_CALLS}  # the names of functions that need their bodies
+        self.used = {"", *IMPLIED_CALLS}  # the names of functions that need their bodies
         self.hollow: dict[str, list[tuple[int, Body]]] = collections.defaultdict(list)
         self.types: dict[Names, set[str]] = {(): set()}  # of each scope where something stays
         self.opened = index.visible(set(own_words))  # namespaces whose operators are in sight
@@ -56,7 +63,7 @@ class _Choice:
             if name not in NO_NAMES and name != d.OPERATOR
             if (optional := [i for i in found if self.items[i].origin >= TORCH])
         }
-        self._call(_IMPLIED_CALLS)
+        self._call(IMPLIED_CALLS)
 
     def _call(self, names: set[str]) -> None:
         for name in names - self.called:
@@ -65,7 +72,7 @@ class _Choice:
 
     def _whole(self, item: Item, named: set[str], body: Body | None) -> set[str]:
         """Classes that are defined only later, and whose members may be used through this."""
-        is_mere = item.kind in (d.ALIAS, d.FORWARD, d.PROTOTYPE) and item.origin == OTHER
+        is_mere = item.kind in (d.ALIAS, d.FORWARD, d.PROTOTYPE) and item.origin == SYSTEM
         if not (item.is_torchs or is_mere):
             return named
         if body:
@@ -131,6 +138,8 @@ class _Choice:
             if item.scope not in self.types:
                 self.opened |= self.index.searched("", *item.scope)
             self.types.setdefault(item.scope, set()).update(item.names[:1] * (item.kind == d.CLASS))
+        if item.kind == d.NAMED and (using := _USING.match(item.text)):
+            self.usings.append((position, using[1], using[2]))
         yield from self.index.definitions(position)
         facts, bodies = item.usage
         for body in (Body(*fields) for fields in bodies):
@@ -151,6 +160,21 @@ class _Choice:
                     positions += self._reached(position, Facts(*body.facts), body)
         self.waiting -= self.kept
 
+    def targets_of_usings(self) -> list[int]:
+        """One overload for each `using a::f;` that would otherwise name nothing."""
+        overloads = []
+        while self.usings:
+            position, namespace, name = self.usings.pop()
+            targets = [
+                other
+                for other in self.index.declared[name]
+                if other < position
+                and self.items[other].namespace in self.index.searched(namespace)
+            ]
+            if self.kept.isdisjoint(targets):
+                overloads += [other for other in targets if other in self.asked][:1]
+        return overloads
+
     def _can_have(self, need: str, position: int) -> bool:
         """Whether code that stays could give an item an argument of a class."""
         item, classes = self.items[position], self.index.classes(need, self.items[position].scope)
@@ -160,8 +184,13 @@ class _Choice:
             name = self.items[classes[0]].names[0]
             if self.kept.intersection(self.index.named(name, d.FORWARD)):
                 return True
-        if position not in self.asked:
+        is_called_by_project = (
+            item.names[0] in self.own_words and item.names[0] not in IMPLIED_CALLS
+        )
+        if position not in self.asked and not (item.kind in _FUNCTIONS and is_called_by_project):
             return False
+        if self.converts_to_anything:
+            return True
         is_deduced = item.text.startswith("template")
         return BRACED + item.names[0] in self.called or any(
             not (is_deduced and own.text.startswith("template")) and own.converts()
@@ -193,12 +222,12 @@ def needed(
     is_device: bool,
 ) -> dict[int, list[Body]]:
     """The items that stay, each with the function bodies that it can do without."""
-    own = (Facts(*items[i].usage[0]).words for i in roots if items[i].origin == OWN)
-    choice = _Choice(Index(items), {*" ".join(own).split(), *_IMPLIED_CALLS}, is_device)
+    own = (Facts(*items[i].usage[0]).words for i in roots if items[i].origin == PROJECT)
+    choice = _Choice(Index(items), {*" ".join(own).split(), *IMPLIED_CALLS}, is_device)
     choice.used.update(used)
     while roots:
         choice.keep(roots, has_python)
-        roots = list(filter(choice.applies, choice.waiting))
+        roots = list(filter(choice.applies, choice.waiting)) or choice.targets_of_usings()
     kept: dict[int, list[Body]] = {position: [] for position in choice.kept}
     for position, body in (pair for pairs in choice.hollow.values() for pair in pairs):
         kept[position].append(body)

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from . import (
-    HALF_GUARDS_FILE,
     KEEP_VARIABLE,
     NESTED_VARIABLE,
     ON_WINDOWS,
@@ -131,8 +130,6 @@ class _Compiler:
             second = self._once(other, quietly=True)
             # If both fail, the run with fewer errors is the one that shows the real fault.
             if second.stderr.count(b"error") < first.stderr.count(b"error"):
-                if is_fast() and not second.returncode:
-                    (folder() / HALF_GUARDS_FILE).touch()
                 dropped = "dropped -D__CUDA_NO_HALF* and its kin, which broke a file"
                 return second.returncode, second.stderr, [*changes, dropped]
         return first.returncode, first.stderr or b"", changes
