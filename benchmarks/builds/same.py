@@ -20,8 +20,10 @@ def _portable(name: str) -> str:
     return name
 
 
-def kernels(library: Path) -> collections.Counter[tuple[str, str, str]]:
-    """The arch, the name and a hash of the machine code of each GPU function."""
+def kernels(
+    library: Path, sections: tuple[str, ...] = (".text.",)
+) -> collections.Counter[tuple[str, str, str]]:
+    """The arch, the name and a hash of the machine code of each GPU function, or other sections."""
     found: collections.Counter[tuple[str, str, str]] = collections.Counter()
     with tempfile.TemporaryDirectory() as scratch:
         command = ["cuobjdump", "-xelf", "all", str(library.resolve())]
@@ -31,7 +33,7 @@ def kernels(library: Path) -> collections.Counter[tuple[str, str, str]]:
                 found.update(
                     (cubin.suffixes[-2], _portable(own.name), hashlib.sha1(own.data()).hexdigest())
                     for own in ELFFile(file).iter_sections()
-                    if own.name.startswith(".text.")
+                    if own.name.startswith(sections)
                 )
     return found
 
