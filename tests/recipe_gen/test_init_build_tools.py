@@ -95,6 +95,16 @@ endif()
     assert "fmt" in found["requirements"]["host"]
 
 
+def test_a_required_package_that_this_machine_has_is_required(cmake, init):
+    script = """\
+set(ZLIB_INCLUDE_DIR ${CMAKE_SOURCE_DIR})
+set(ZLIB_LIBRARY ${CMAKE_SOURCE_DIR}/libinstalled.so)
+find_package(ZLIB REQUIRED)
+"""
+    found = init(cmake(script + ALWAYS + INSTALL, **{"libinstalled.so": ""}))
+    assert "zlib" in found["requirements"]["host"]
+
+
 def test_a_package_that_spares_a_download_is_required(cmake, init):
     script = """\
 find_package(spdlog QUIET)

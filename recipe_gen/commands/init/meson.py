@@ -104,7 +104,9 @@ def configure(call: Call, toolchain: Toolchain, has_cuda: bool, more: Settings) 
     for _ in range(_MAX_ROUNDS):
         shutil.rmtree(folder, ignore_errors=True)
         status, log = toolchain.run([*command, "--wrap-mode=nodownload", *call.options], env)
-        errors = " ".join(re.findall(r".*ERROR: .*", log)).replace(f"{toolchain.root}/", "")
+        errors = " ".join(re.findall(r".*ERROR: .*", log))
+        for root in (toolchain.root, toolchain.root.relative_to(toolchain.scratch)):
+            errors = errors.replace(f"{root}/", "")
         wrap = _SUBPROJECT.findall(log)
         name = "".join([*_LACKING.findall(errors), ()][0])
         if "downloading is disabled" in errors and wrap:
