@@ -12,6 +12,7 @@ dependencies:
   - rattler-build
   - shellcheck
   # recipe-gen's own needs, so that pip changes nothing that the tools rely on.
+  - httpx
   - lz4
   - pefile
   - py-rattler

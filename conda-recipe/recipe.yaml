@@ -30,6 +30,7 @@ requirements:
     - pip
   run:
     - python >=${{ python_min }}.12
+    - httpx >=0.27
     - jinja2 >=3
     - lz4 >=4
     - packaging >=24.2

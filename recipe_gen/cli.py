@@ -165,7 +165,10 @@ def _parser() -> argparse.ArgumentParser:
     command = new("audit", "audit.command", "judge a built package without loading it")
     add = command.add_argument
     add(
-        "path", type=_path, metavar="PATH", help="a .conda, .tar.bz2, .whl, .deb, folder or library"
+        "path",
+        type=_path,
+        metavar="PATH",
+        help="a .conda, .tar.bz2, .whl, .deb, library, or a folder of any of them",
     )
     add("--arch", dest="archs", action="append", metavar="LIST", help=f"the promised {_ARCH_HELP}")
     add(

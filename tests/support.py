@@ -86,7 +86,7 @@ def build_environment(project, cuda, **env):
     python.write_text(f"#!{sys.executable}\npython = {sys.executable!r}\n{real}\n{code}\n")
     python.chmod(0o755)
     recipe = project.with_name("recipe")
-    given = {"PYTHON": str(python), "RECIPE_DIR": str(recipe), "CPU_COUNT": "3", "MAX_JOBS": ""}
+    given = {"PYTHON": str(python), "RECIPE_DIR": str(recipe), "CPU_COUNT": "1", "MAX_JOBS": ""}
     env = {**given, "cuda_compiler_version": cuda, "target_platform": "linux-64", **env}
     result = run("bash", recipe / "build.sh", env=env, check=False)
     return result.stdout if result.returncode else json.JSONDecoder().raw_decode(result.stdout)[0]

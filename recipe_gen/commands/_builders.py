@@ -76,7 +76,7 @@ def run(words: list[str], scratch: Path, env: dict[str, str], record: BinaryIO) 
         stderr=subprocess.STDOUT,
     ) as builder:
         for raw in builder.stdout or ():
-            record.write(raw)
+            record.write(log.without_credentials(raw.decode(errors="replace")).encode())
             record.flush()
             line = "".join(filter(str.isprintable, log.clean(raw)))
             clock = "{:3}:{:02}".format(*divmod(int(time.monotonic() - start), 60))

@@ -25,7 +25,6 @@ class Place(NamedTuple):
     home: Path  # the manifest's folder
     folder: Path  # where the files go
     is_feedstock: bool = False
-    offered: Sequence[str] = ()  # the platforms that conda-forge would start jobs for
 
 
 def _skip(manifest: Manifest, variants: Sequence[Variant]) -> list[Condition]:

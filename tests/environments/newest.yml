@@ -23,6 +23,7 @@ dependencies:
   - tomli
   - tomlkit
   - unearth
+  - httpx
   - cmake
   - cython
   - meson
@@ -31,6 +32,7 @@ dependencies:
   - setuptools
   - pyyaml
   - pytest
+  - pytest-xdist
   - hypothesis
   - safetensors
   - transformers

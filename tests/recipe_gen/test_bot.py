@@ -155,14 +155,13 @@ def test_a_platform_that_the_bot_turns_on_is_kept(cli, feedstock):
     assert cli("render", manifest, "--check")[0] == 1
     cli("render", manifest)
     assert tomli.loads(manifest.read_text())["matrix"]["platform"] == ["linux-64", "linux-aarch64"]
-    assert (config.read_text(), "linux and ppc64le" in recipe.read_text()) == (theirs, True)
+    assert config.read_text() == theirs
+    assert "not ((linux and x86_64) or (linux and aarch64))" in recipe.read_text()
 
     edit(manifest, ', "linux-aarch64"', "")
     cli("render", manifest)
-    assert ("aarch64" in manifest.read_text(), "linux and aarch64" in recipe.read_text()) == (
-        False,
-        True,
-    )
+    assert "aarch64" not in manifest.read_text()
+    assert "not (linux and x86_64)" in recipe.read_text()
 
 
 def test_a_feedstock_keeps_its_format_and_has_no_local_pinning(cli, feedstock):

@@ -231,7 +231,7 @@ def test_it_keeps_to_the_oldest_python_that_render_accepts():
     slip = "from collections.abc import Mapping\nImages = Mapping[str, int]\nx: Mapping[str, int]"
     assert too_new_for_python_3_8(slip) == ["Mapping[str, int]"]
     carried = ROOT / "recipe_gen/carried"
-    for path in [carried / "archs.py", *carried.glob("op_test/*.py")]:
+    for path in carried.rglob("*.py"):
         assert too_new_for_python_3_8(path.read_text()) == [], path
 
 

@@ -93,7 +93,7 @@ def test_build_sh_forces_each_variant_and_keeps_text_as_text(cli, project):
     new = build_environment(project, "13.0", **activated)
     assert new["TORCH_CUDA_ARCH_LIST"] == "7.5;8.0;8.6;8.9;9.0;10.0;12.0+PTX"
     assert new["CUDAARCHS"].endswith("100-real;120")
-    assert (new["NVCC_APPEND_FLAGS"], new["NOTE"], new["MAX_JOBS"]) == ("-v -DA=$x", HOSTILE, "3")
+    assert (new["NVCC_APPEND_FLAGS"], new["NOTE"], new["MAX_JOBS"]) == ("-v -DA=$x", HOSTILE, "1")
     assert {"./a $(b)", "--no-deps", "--no-build-isolation"} < set(new["argv"])
     old = build_environment(project, "11.2", CUDAFLAGS="")
     assert (old["TORCH_CUDA_ARCH_LIST"], old["CUDAFLAGS"]) == (

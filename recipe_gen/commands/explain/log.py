@@ -45,7 +45,7 @@ class Error:
     after: list[str] = field(default_factory=list)
 
 
-def _without_credentials(line: str) -> str:
+def without_credentials(line: str) -> str:
     def public_path(match: re.Match[str]) -> str:
         return hide_credentials(_ANY_HOST + match[0]).removeprefix(_ANY_HOST)
 
@@ -56,7 +56,7 @@ def _without_credentials(line: str) -> str:
 
 def clean(raw: bytes) -> str:
     # Credentials go first: a URL that has been cut in two is no longer recognised.
-    line = _without_credentials(raw.decode(errors="replace"))
+    line = without_credentials(raw.decode(errors="replace"))
     if len(line) > 2 * _LINE:
         line = f"{line[:_LINE]} ... {line[-_LINE:]}"
     line = _MARGIN.sub("", _DECORATION.sub("", line).lstrip("\ufeff"))

@@ -115,7 +115,7 @@ def prepare(project: Project, chosen: matrix.Flags, force: bool) -> Rendering:
     variants = form.variants(manifest, chosen)
     place = planning.Place(project.path.parent, folder)
     if form.recipe:
-        place = place._replace(is_feedstock=is_feedstock(folder), offered=_offered(folder))
+        place = place._replace(is_feedstock=is_feedstock(folder))
     plan = planning.resolve(
         manifest.model_copy(update={"matrix": chosen.over(manifest.matrix)}), variants, place
     )
