@@ -3,6 +3,7 @@
 target_platform:
   - linux-64
 python:
+  - "3.11.* *_cpython"
   - "3.12.* *_cpython"
 c_compiler:
   - gcc

@@ -9,6 +9,11 @@ if [[ ${target_platform} != linux-64 ]]; then
   exit 1
 fi
 
+# The builder counts the machine's cores, whatever a container or a job may use of them.
+CPU_COUNT=$(bash "${RECIPE_DIR}/max-jobs.sh" "${CPU_COUNT:-1}" 1)
+export CPU_COUNT MAX_JOBS="${MAX_JOBS:-${CPU_COUNT}}"
+export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-${MAX_JOBS}}"
+
 # The variant decides what is built. Nothing here asks the machine about its GPU or CPU.
 case "${cuda_compiler_version:-}" in
   None)
@@ -34,5 +39,12 @@ case "${cuda_compiler_version:-}" in
     ;;
 esac
 
-export MAX_JOBS="${MAX_JOBS:-${CPU_COUNT:-1}}"
+# nvcc links the CUDA runtime statically, so `license_file` includes its licence.
+for record in "${BUILD_PREFIX:-}"/conda-meta/cuda-cudart-static_*.json; do
+  if [[ -f ${record} ]]; then
+    cached=$(sed -n 's/.*"extracted_package_dir": *"\([^"]*\)".*/\1/p' "${record}")
+    cp -R "${cached}/info/licenses/." "${SRC_DIR}/nvidia-licenses"
+  fi
+done
+
 "${BUILD_PREFIX}/bin/python" -B -m op_builder "${PREFIX}"

@@ -2,6 +2,9 @@
 {% set version = "0.1.0" %}
 {% set build = 0 %}
 
+# The builder has to solve for __cuda with no driver. In a feedstock, the CI sets this.
+{% set _ = os.environ.setdefault("CONDA_OVERRIDE_CUDA", "13.0") %}
+
 # The higher build number makes the solver prefer a CUDA build wherever __cuda is present.
 {% if cuda_compiler_version != "None" %}
 {% set build = build + 200 %}
@@ -23,7 +26,7 @@ source:
 
 build:
   number: {{ build }}
-  skip: true  # [not linux]
+  skip: true  # [not (linux and x86_64)]
 
 outputs:
   - name: dsops
@@ -31,7 +34,7 @@ outputs:
     build:
       number: {{ build }}
       string: {{ variant }}_py{{ CONDA_PY }}h{{ PKG_HASH }}_{{ build }}
-      skip: true  # [not linux or py<310]
+      skip: true  # [not (linux and x86_64) or py<310]
       ignore_run_exports:
         - cuda-version  # [cuda_compiler_version != "None"]
     requirements:
@@ -75,7 +78,7 @@ outputs:
     build:
       number: {{ build }}
       string: {{ variant }}_h{{ PKG_HASH }}_{{ build }}
-      skip: true  # [not linux]
+      skip: true  # [not (linux and x86_64)]
       run_exports:
         - {{ pin_subpackage('libdsops', max_pin='x.x') }}
       ignore_run_exports:
@@ -111,6 +114,7 @@ about:
   license: MIT
   license_file:
     - LICENSE
+    - nvidia-licenses/  # [cuda_compiler_version != "None"]
 
 extra:
   feedstock-name: dsops

@@ -52,8 +52,23 @@ def check(module: dict[str, Any], targets: list[str], expected: dict[str, Any]) 
     for problem in problems:
         print(f"FAILED {name} {problem}")
     if not problems:
-        print(f"ok {name}: {len(functions)} functions", *targets * module["device_code"])
+        checked_targets = targets if module["device_code"] else []
+        print(f"ok {name}: {len(functions)} functions", *checked_targets)
     return int(bool(problems))
+
+
+def without_modules(expected: dict[str, Any], label: str) -> int:
+    """The verdict for a package that has no module. A GPU variant must have one somewhere."""
+    outputs = {module.get("output") for module in expected["modules"]}
+    owners = sorted(name for name in outputs if name and promises.modules(expected, label, name))
+    if owners:
+        print(f"Nothing was examined: the native modules are tested with {', '.join(owners)}.")
+        return 0
+    if not expected["targets"][label]:
+        print("Nothing was examined: the CPU variant declares no native module.")
+        return 0
+    print(f"FAILED: no module is declared for the variant {label}, so nothing was examined.")
+    return 1
 
 
 def main() -> int:
@@ -80,6 +95,10 @@ def main() -> int:
 
     for name, reason in expected.get("left_out", {}).get(label, {}).items():
         print(f"left out {name}: {reason}", flush=True)
+    if not modules and args.output is None and any("output" in m for m in expected["modules"]):
+        sys.exit("FAILED: nothing was examined. The recipe has several outputs: pass --output.")
+    if not modules:
+        return without_modules(expected, label)
     # One fresh process for each module, so that none can lean on what another has loaded.
     again = [sys.executable, "-m", str(__package__), *sys.argv[1:], "--only"]
     failed = [m["name"] for index, m in enumerate(modules) if subprocess.call([*again, str(index)])]

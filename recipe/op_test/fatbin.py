@@ -33,6 +33,14 @@ MAX_IMAGE = 2**30  # bytes of one target's code
 _READING = threading.Lock()  # threads share a file, and Windows has no pread
 
 
+class MissingDecompressorError(Exception):
+    def __init__(self, package: str) -> None:
+        super().__init__(
+            f"compressed GPU code cannot be checked without the Python package {package}. "
+            "Install it."
+        )
+
+
 class Entry(NamedTuple):
     target: str  # sm_90 for machine code, compute_90 for PTX
     start: int
@@ -92,7 +100,7 @@ def between(file: BinaryIO, at: int, end: int) -> Iterator[list[Entry]]:
 
 
 def content(file: BinaryIO, entry: Entry) -> bytes | None:
-    """The cubin or PTX, or None if nothing here can unpack it."""
+    """The cubin or PTX, or None if it is packed in a way that only the driver can read."""
     if entry.flags & (_ZLIB | _SCRAMBLED) or entry.unpacked_size > MAX_IMAGE:
         return None
     with _READING:
@@ -105,7 +113,7 @@ def content(file: BinaryIO, entry: Entry) -> bytes | None:
             unpacker = importlib.import_module("zstandard").ZstdDecompressor()
             data = unpacker.stream_reader(data).read(size)
     except ImportError:
-        return None
+        raise MissingDecompressorError("lz4" if entry.flags & _LZ4 else "zstandard") from None
     except Exception as error:  # each library has its own
         raise ValueError(f"damaged {entry.target} at byte {entry.start}: {error}") from None
     return data

@@ -178,6 +178,16 @@ def test_another_shape_is_refused(changed, tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path, **changed)
 
 
+def test_a_folder_whose_config_does_not_name_dsops(tmp_path):
+    model = saved(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_identical(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+    _, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+
+
 def test_a_later_version_is_refused(tmp_path):
     config = saved(tmp_path).config
     config.quantization_config["dsops"]["version"] = 2

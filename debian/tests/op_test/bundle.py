@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .fatbin import read, sections
+from .fatbin import MissingDecompressorError, read, sections
 
 _HEADER = struct.Struct("<24sQ")  # magic, number of entries
 _ENTRY = struct.Struct(
@@ -44,6 +44,8 @@ def _unpacked(data: bytes, method: int) -> bytes:
         if method == 0:
             return zlib.decompressobj().decompress(data, _MOST)
         return bytes(importlib.import_module("zstandard").open(io.BytesIO(data)).read(2**14))
+    except ImportError:
+        raise MissingDecompressorError("zstandard") from None
     except Exception as error:
         raise ValueError(f"cannot unpack a bundle of AMD code: {error}") from None
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from . import coverage, names, units
 from .coverage import ABSENT, DOUBTFUL, EMPTIED, OFFERS
+from .fatbin import MissingDecompressorError
 
 # What a library names that has no kernels of its own, or compiles them when it runs.
 USES_CUDA = re.compile(
@@ -33,11 +34,19 @@ def gpu_code(path: Path, targets: Sequence[str]) -> list[units.Unit]:
 def missing_code(
     path: Path, targets: list[str], mixed: bool, dispatched: Sequence[str] = ()
 ) -> Iterator[str]:
-    found = gpu_code(path, targets)
+    try:
+        found = gpu_code(path, targets)
+    except (MissingDecompressorError, ValueError) as error:
+        yield f"cannot be read: {error}"
+        return
     if not found:
         yield "holds no GPU code: it was built for the CPU only"
     if not targets[0].startswith("gfx") and any(None in unit.images.values() for unit in found):
-        print(f"Not checked: some kernels of {path.name}. Are lz4 and zstandard installed?")
+        text = "has kernels that are packed in an unknown way, and cannot be checked"
+        if mixed:  # only its archs are required, and those are not packed
+            print(f"Note: {path.name} {text}")
+        else:
+            yield f"{text}. To require only its archs, declare it with `mixed-archs`."
     gaps = list(coverage.gaps(found, targets, dispatched))
     gaps = coverage.together(found, gaps) if mixed else gaps
     for target in targets:
@@ -101,7 +110,8 @@ def missing_functions(
         unexcused = [n for n in absent if not any(fnmatch.fnmatch(n, p) for p in patterns)]
         if unexcused or not absent:
             unsaid = ", ".join(name for name in unexcused if name not in str(error))
-            yield f"does not load: {error}" + f" It needs {unsaid}." * bool(unsaid)
+            needs = f" It needs {unsaid}." if unsaid else ""
+            yield f"does not load: {error}{needs}"
             return
         print(f"{path.name} needs {absent[0]}, so it was not loaded, only searched for its names.")
         content = path.read_bytes() if functions else b""

@@ -5,10 +5,10 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Optional
+from typing import BinaryIO, Mapping, NamedTuple, Optional  # noqa: UP035 (Python 3.8)
 
 from .archs import Arch, is_ptx, serving
 from . import fatbin, kernels

@@ -1,6 +1,6 @@
 """Registers dsops with transformers, whichever of the two packages is imported first.
 
-Two functions are wrapped. Both act as before on any model that dsops has not quantized.
+Three functions are wrapped. Each acts as before on any model that dsops has not quantized.
 """
 
 import functools
@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from dsops._quantized_linear import QuantizedLinear
+from dsops._state import LAYOUT_SUFFIX
 from dsops._transformers.saving import CONFIG_VERSION, METHOD, update_configs
 
 _MODELING_MODULE = "transformers.modeling_utils"
@@ -66,9 +68,43 @@ def _wrap_save_pretrained(model_class: Any) -> None:
     model_class.save_pretrained = save_pretrained
 
 
+def _ignored_quantized_weights(model: Any, loading_info: dict[str, Any]) -> bool:
+    has_layouts = any(key.endswith(LAYOUT_SUFFIX) for key in loading_info["unexpected_keys"])
+    return has_layouts and not any(isinstance(m, QuantizedLinear) for m in model.modules())
+
+
+def _quantization_config() -> Any:
+    stored: dict[str, Any] = {METHOD: {"version": CONFIG_VERSION}}
+    _claim(stored)
+    return sys.modules["dsops._transformers.quantizer"].DsopsConfig(**stored)
+
+
+def _wrap_from_pretrained(model_class: Any) -> None:
+    """Quantized weights may come with a config that does not name dsops, such as the wide model's.
+
+    transformers then fills their layers at random, so the load is repeated with our quantizer.
+    """
+    transformers_load = model_class.from_pretrained.__func__
+
+    @functools.wraps(transformers_load)
+    def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        wants_info = kwargs.pop("output_loading_info", False)
+        model, info = transformers_load(cls, *args, output_loading_info=True, **kwargs)
+        if _ignored_quantized_weights(model, info):
+            if kwargs.get("quantization_config") is not None:
+                raise ValueError("dsops quantized this model, so leave out quantization_config.")
+            del model
+            kwargs["quantization_config"] = _quantization_config()
+            model, info = transformers_load(cls, *args, output_loading_info=True, **kwargs)
+        return (model, info) if wants_info else model
+
+    model_class.from_pretrained = classmethod(from_pretrained)
+
+
 def _register(modeling: ModuleType) -> None:
     _wrap_quantizer_lookup()
     _wrap_save_pretrained(modeling.PreTrainedModel)
+    _wrap_from_pretrained(modeling.PreTrainedModel)
 
 
 class _RegisteringLoader:
