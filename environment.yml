@@ -25,7 +25,7 @@ dependencies:
   - pip
   - pip:
       - --editable .
-      - ./scripts/shell-hooks
+      - ./scripts/environment-files
 variables:
   # `local` is what the builder has made. CONDA_CROOT shows it to a conda outside this environment.
   CONDA_CHANNELS: local,conda-forge

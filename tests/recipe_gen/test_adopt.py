@@ -152,6 +152,8 @@ def test_the_op_test_wants_the_list_in_all_and_in_each_from_its_floor(installed)
     (prefix / "main.cu").write_text("__global__ void k() {}\nint main() {}\n")
     run("nvcc", "-arch=sm_90", "main.cu", "-o", "program", cwd=prefix)
     assert "FAILED tiny_kernels.so lacks sm_90" in op_test("8.0;9.0").stdout
+    assert "none was examined" in op_test("8.0;9.0", "--skip", "tiny_*").stdout
+    run("nvcc", "-arch=sm_90", "-shared", "-Xcompiler=-fPIC", "main.cu", "-o", "new.so", cwd=prefix)
     assert op_test("8.0;9.0", "--skip", "tiny_*").returncode == 0
 
 

@@ -280,5 +280,5 @@ def test_a_recipe_carries_only_the_parts_it_needs_and_they_stand_alone(project, 
 
     edit(project, '"compilers", "gpu-probes"', "")
     render(project)
-    assert not os.listdir(recipe / "forcing")
+    assert not (recipe / "forcing").exists()
     assert "forcing" not in (recipe / "build.sh").read_text()

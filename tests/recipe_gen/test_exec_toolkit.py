@@ -39,7 +39,7 @@ def test_cmake_configures_and_builds_in_two_commands(forced, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(
         f"cmake_minimum_required(VERSION 3.20)\nproject(k CUDA)\nadd_library(k SHARED {KERNEL})\n"
     )
-    assert "wrote no library" in forced("cmake", "-G", "Ninja", "-B", "build", arch="8.0")
+    assert "nothing was examined" in forced("cmake", "-G", "Ninja", "-B", "build", arch="8.0")
     assert "GPU code in 1 native files" in forced("cmake", "--build", "build", arch="8.0")
     assert "no work to do" in forced("cmake", "--build", "build", arch="8.0")
 

@@ -79,6 +79,12 @@ helper_setup()
     assert "none" not in found["matrix"]["cuda"]
 
 
+def test_a_download_that_cannot_be_turned_off_fails_and_is_reported(cmake, init):
+    script = "include(FetchContent)\nFetchContent_Populate(helper URL http://127.0.0.1:1/h.tgz)\n"
+    found = init(cmake(script + ALWAYS + INSTALL))
+    assert "CMakeLists.txt:5 http://127.0.0.1:1/h.tgz" in todos(found)[0]
+
+
 def test_an_option_against_a_download_is_set(cmake, init):
     script = """\
 option(USE_SYSTEM_FMT "" OFF)

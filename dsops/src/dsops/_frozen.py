@@ -76,6 +76,21 @@ def guard_requires_grad() -> None:
     Module.requires_grad_ = requires_grad_  # type: ignore[method-assign,assignment]
 
 
+@functools.cache
+def guard_modules_to_save() -> None:
+    """Refuses a module with a quantized layer as soon as PEFT wraps it for `modules_to_save`.
+
+    PEFT unfreezes the module's parameters one by one, so it never meets the quantized weight.
+    """
+
+    def check(parent: Module, _: str, child: Module | None) -> None:
+        if child is not None and type(parent).__name__ == "ModulesToSaveWrapper":
+            _refuse_if_quantized(child)
+
+    if hasattr(torch.nn.modules.module, "register_module_module_registration_hook"):  # torch 2.0
+        torch.nn.modules.module.register_module_module_registration_hook(check)
+
+
 def _is_frozen(block: Module) -> bool:
     return not any(parameter.requires_grad for parameter in block.parameters())
 
@@ -113,6 +128,7 @@ def guard_layers(model: Module, layers: Iterable[Module]) -> None:
     for layer in layers:
         vars(layer)["_name_in_model"] = names[layer]
     guard_requires_grad()
+    guard_modules_to_save()
     has_blocks = any(isinstance(module, ModuleList | Sequential) for module in model.modules())
     if has_blocks and _check_unfrozen_blocks not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_check_unfrozen_blocks)

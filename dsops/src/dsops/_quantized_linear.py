@@ -128,6 +128,7 @@ class QuantizedLinear(torch.nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         _frozen.guard_requires_grad()  # this may be another process than the one that quantized
+        _frozen.guard_modules_to_save()
 
     def requires_grad_(self, requires_grad: bool = True) -> "QuantizedLinear":
         if requires_grad:

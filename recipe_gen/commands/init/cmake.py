@@ -45,7 +45,11 @@ class _Error(NamedTuple):
 def _errors(log: str, source: Path, root: Path) -> Iterator[_Error]:
     for text in re.findall(r"(?s)CMake Error(.*?)(?=\nCMake \w|\n-- |\Z)", log):
         places = re.findall(rf"(?m)^(?: at |  ){_PLACE}:?$", text)
-        own = [(source / f, int(n), c) for f, n, c in places if (source / f).is_relative_to(root)]
+        own = [
+            (source / name, int(line), command)
+            for name, line, command in places
+            if (source / name).is_relative_to(root) and (source / name).is_file()
+        ]
         message = " ".join(re.sub(rf"^ at {_PLACE}:|(?s:Call Stack.*)", "", text).split())
         file, line, command = own[0] if own else (None, 0, "")
         yield _Error(file, line, command, message.lstrip(": "))
@@ -154,11 +158,11 @@ class _Repairs:
             path.unlink() if content is None else path.write_bytes(content)
 
 
-def _clear(folder: Path, has_cuda: bool) -> None:
+def _clear(folder: Path) -> None:
     cache = folder / "CMakeCache.txt"
     if cache.exists():
         lines = filter(_LASTING.match, scan.read(cache).splitlines())
-        cache.write_text("".join(f"{line}\n" for line in lines if has_cuda or "CUDA" not in line))
+        cache.write_text("".join(f"{line}\n" for line in lines))
     query = folder / ".cmake/api/v1/query"
     query.mkdir(parents=True, exist_ok=True)
     for name in cmake_reply.QUERIES:
@@ -191,7 +195,9 @@ def configure(call: Call, toolchain: Toolchain, has_cuda: bool, more: Settings) 
     if tuple(map(int, [*version, ()][0])) < _OLDEST:
         raise Unavailable("With CMake {}.{} or later, `init` would ask it.".format(*_OLDEST))
     source, trace = Path(call.source), toolchain.trace
-    folder = toolchain.scratch / "cmake" / re.sub(r"\W", "_", toolchain.relative(source))
+    # If a folder's CUDA compiler changed, CMake would start again without any of our options.
+    builds = toolchain.scratch / ("cmake" if has_cuda else "cmake-cpu")
+    folder = builds / re.sub(r"\W", "_", toolchain.relative(source))
     command = ["cmake", "-S", call.source, "-B", str(folder), "-Wno-dev", "--no-warn-unused-cli"]
     command += ["-GNinja"] * bool(shutil.which("ninja"))
     command += ["--trace-expand", "--trace-format=json-v1", f"--trace-redirect={trace}"]
@@ -199,7 +205,7 @@ def configure(call: Call, toolchain: Toolchain, has_cuda: bool, more: Settings) 
     found = Configured()
     repairs = _Repairs(toolchain, found, has_cuda)
     packages: set[str] = set()  # optional ones that are pretended to be there
-    _clear(folder, has_cuda)
+    _clear(folder)
     try:
         for _ in range(_MAX_ROUNDS):
             options = _options(toolchain, env, has_cuda) | repairs.defines

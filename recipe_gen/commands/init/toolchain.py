@@ -20,9 +20,10 @@ from recipe_gen.commands.init.sandbox import paths
 from recipe_gen.model import toolkits
 
 ARCH = "86"  # one is quick, and no project's own list is just this one
-# No client knows this kind of proxy, so each fails before it opens a connection.
+# No client can parse this proxy, so each fails before it opens a connection. CMake would retry for
+# minutes after a connection that failed, or a kind of proxy that it does not know.
 _OFFLINE = {
-    **dict.fromkeys(("http_proxy", "https_proxy", "ftp_proxy", "all_proxy"), "off://off"),
+    **dict.fromkeys(("http_proxy", "https_proxy", "ftp_proxy", "all_proxy"), "off://off:off"),
     "GIT_ALLOW_PROTOCOL": "file",
     "GIT_CONFIG_NOSYSTEM": "1",  # git stops at a file that it cannot read
     "PIP_NO_INDEX": "1",
