@@ -27,6 +27,5 @@ dependencies:
       - --editable .
       - ./scripts/environment-files
 variables:
-  # `local` is what the builder has made. CONDA_CROOT shows it to a conda outside this environment.
-  CONDA_CHANNELS: local,conda-forge
+  CONDA_CHANNELS: conda-forge  # activation puts the builder's output, CONDA_CROOT, in front
   CONDA_CROOT: $CONDA_PREFIX/conda-bld

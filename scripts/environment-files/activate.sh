@@ -1,4 +1,7 @@
 # shellcheck shell=bash
+# Not the channel `local`, which also stands for other conda-bld folders, and fails if one has no index.
+export CONDA_CHANNELS="${CONDA_PREFIX}/conda-bld,conda-forge"
+
 # In an activated shell, `conda` is a function that calls the base installation. Recent releases of
 # that no longer look on PATH for commands such as conda-mambabuild, so the function has to.
 

@@ -31,6 +31,10 @@ def test_it_has_mambabuild_and_pretends_to_no_driver_and_leaves_conda_as_it_was(
     assert "__conda_activate" in "".join(function)
 
 
+def test_conda_finds_packages_before_anything_has_been_built():
+    assert "conda-forge" in activated(tools_prefix(), "conda search --quiet zlib")
+
+
 @pytest.mark.slow
 def test_mambabuild_and_install_work_as_typed(tmp_path):
     prefix, project = tmp_path / "env", shutil.copytree(TINY, tmp_path / "tiny")
