@@ -49,9 +49,9 @@ requirements:
 tests:
   - python:
       imports:
-        - recipe_gen.commands.adopt.command
+        - recipe_gen.commands.adopt
         - recipe_gen.commands.build
-        - recipe_gen.commands.update.command
+        - recipe_gen.commands.update
       python_version: ${{ python_min }}.*
   - files:
       source:

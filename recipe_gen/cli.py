@@ -100,45 +100,43 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def new(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+    def new(name: str, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
-        command.set_defaults(run=_lazy(module))
+        command.set_defaults(run=_lazy(name))
         return command
 
     project: dict[str, Any] = {"nargs": "?", "type": _path, "default": Path(), "metavar": "PROJECT"}
     project["help"] = "a manifest or its folder (default: .)"
 
-    command = new("render", "render.command", "write a recipe from a manifest")
+    command = new("render", "write a recipe from a manifest")
     add = command.add_argument
     add("project", **project)
     _render_flags(command, "meta, v1 or debian")
     add("--check", action="store_true", help="write nothing; exit 1 with a diff if files are stale")
 
-    command = new("build", "build", "build, test and audit a project's conda packages")
+    command = new("build", "build, test and audit a project's conda packages")
     sources = "a manifest, a folder, an sdist or NAME[==VERSION] (default: .)"
     command.add_argument("project", nargs="?", default=".", metavar="PROJECT", help=sources)
     _render_flags(command, "meta or v1")
     _sandbox_flag(command)
 
-    command = new("update", "update.command", "move to a new upstream release")
+    command = new("update", "move to a new upstream release")
     add = command.add_argument
     add("project", **project)
     add("--to", metavar="VERSION", help="default: the newest stable release")
     _sandbox_flag(command)
 
-    add = new(
-        "adopt", "adopt.command", "add the op test and forcing to a recipe of your own"
-    ).add_argument
+    add = new("adopt", "add the op test and forcing to a recipe of your own").add_argument
     add("feedstock", type=_path, metavar="FEEDSTOCK", help="a feedstock, or its recipe's folder")
     add("--check", action="store_true", help="write nothing; exit 1 with a diff if work is left")
 
-    command = new("archs", "archs", "print TORCH_CUDA_ARCH_LIST for a CUDA version")
+    command = new("archs", "print TORCH_CUDA_ARCH_LIST for a CUDA version")
     add = command.add_argument
     add("--cuda", required=True, metavar="V", help="a CUDA version")
     add("--torch", metavar="V", help=_TORCH_HELP)
     add("--platform", default="linux-64", metavar="P", help="linux-64, linux-aarch64 or win-64")
 
-    command = new("init", "init.command", "write a manifest for a project")
+    command = new("init", "write a manifest for a project")
     add = command.add_argument
     add(
         "source",
@@ -149,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--force", action="store_true", help="overwrite an existing manifest")
     _sandbox_flag(command)
 
-    command = new("exec", "exec.command", "run a build command under the forced toolchain")
+    command = new("exec", "run a build command under the forced toolchain")
     add = command.add_argument
     vendor = command.add_mutually_exclusive_group().add_argument
     vendor("--cuda", metavar="V", help="stop unless nvcc is this release")
@@ -162,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-audit", action="store_true", help="do not check the libraries and wheels it writes")
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
-    command = new("audit", "audit.command", "judge a built package without loading it")
+    command = new("audit", "judge a built package without loading it")
     add = command.add_argument
     add(
         "path",
@@ -180,7 +178,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print the report as JSON")
     add("--html", type=_path, metavar="FILE", help="also write the report as one page")
 
-    command = new("explain", "explain.command", "name the cause of a failed build")
+    command = new("explain", "name the cause of a failed build")
     command.add_argument("log", nargs="?", default="-", metavar="LOG", help="default: stdin")
     return parser
 

@@ -1,1 +1,1 @@
-"""One module or package for each command. Each has `run(args) -> exit code`."""
+"""One module for each command. Its `run(args)` reads the flags, makes one call and prints."""

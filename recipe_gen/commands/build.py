@@ -1,172 +1,21 @@
-"""The `build` command: init if need be, render, the real builder, audit.
-
-The packages' paths go to stdout, and everything else to stderr.
-"""
+"""The `build` command."""
 
 import argparse
-import asyncio
-import json
-import re
-import shutil
-import sys
-import tempfile
-from pathlib import Path
 
-import rattler
-from packaging.requirements import InvalidRequirement, Requirement
-from rattler.index import index_fs
-
-from recipe_gen.binaries import facts
-from recipe_gen.commands import _builders as builders
-from recipe_gen.commands.audit import promises, report
-from recipe_gen.commands.explain import command as explain
-from recipe_gen.commands.init import command as init
-from recipe_gen.commands.init import download, fetch
-from recipe_gen.commands.render import command as render
-from recipe_gen.errors import InputError
-from recipe_gen.formats import conda, pinning
-from recipe_gen.model import loading, manifest
-from recipe_gen.model.plan import Plan
-from recipe_gen.urls import Url, hide_credentials
-
-
-def _say(*lines: object) -> None:
-    print(*lines, sep="\n", file=sys.stderr, flush=True)
-
-
-def _folder_for(source: str) -> Path:
-    """Where a project with no manifest gets one."""
-    if Path(source).is_dir():
-        return Path(source)
-    last = Path(
-        re.sub(r"(/-)?/(archive|releases|tarball)/.*|#.*", "", hide_credentials(source))
-    ).name
-    name = re.match(r"\w[\w.-]*?(?=-\d|\.tar|\.zip|\.git\b|[^\w.-]|$)", last)
-    return Path(name[0] if name else "project")
-
-
-def _has_url(source: manifest.Source, text: str) -> bool:
-    if source.git:
-        repository, rev = fetch.split_revision(text.removeprefix("git+"))
-        return str(repository) == str(source.git) and rev in (None, source.rev)
-    if source.url:
-        return str(Url(text)) == str(source.url)
-    return source.path == download.file_name(Url(text))  # a private download, kept there
-
-
-def _is_of(source: str, path: Path) -> bool:
-    """Whether a manifest is the one that an earlier `build` of this source drafted."""
-    drafted = loading.load(path)
-    if Path(source).exists():
-        own = drafted.sources[0].path
-        return own is not None and (path.parent / own).resolve() == Path(source).resolve()
-    if url := fetch.url_in(source):
-        return _has_url(drafted.sources[0], url.partition("#")[0])
-    try:
-        return Requirement(source).specifier.contains(drafted.package.version, prereleases=True)
-    except (InvalidRequirement, ValueError):
-        return False
-
-
-def _manifest(source: str, output: Path | None) -> tuple[Path, Path, bool]:
-    """Its path, the folder to render in, and whether it has yet to be drafted."""
-    given = Path(source)
-    if given.suffix.lower() == ".toml" or loading.find(given) not in (None, given):
-        path = loading.locate(given)
-        return path, output or render.home_folder(given, path), False
-    folder = output or _folder_for(source)
-    path = folder / manifest.FILE_NAME
-    if path.exists() and not _is_of(source, path):
-        raise InputError(f"{path} is for another source. Choose another folder with -o.")
-    return path, folder, not path.exists()
-
-
-def _platforms(plan: Plan, asked: list[str] | None) -> list[str]:
-    here = str(rattler.Platform.current())
-    chosen = [here] if here in plan.platforms and not asked else plan.platforms
-    if foreign := [name for name in chosen if name.partition("-")[0] != here.partition("-")[0]]:
-        raise InputError(
-            f"this {here} machine cannot build for {foreign[0]}. Use --platform {here}."
-        )
-    return chosen
-
-
-def _build(form: str, plan: Plan, recipe: Path, channel: Path, log: Path) -> list[Path] | None:
-    """For one platform. None if the builder failed."""
-    (platform,) = plan.platforms
-    is_cross = platform != str(rattler.Platform.current())
-    with tempfile.TemporaryDirectory(prefix="recipe-gen-") as name, log.open("ab") as record:
-        scratch = Path(name)
-        (scratch / conda.LOCAL_PINNING).write_text(pinning.text(plan), encoding="utf-8")
-        words = builders.command(form, plan, recipe.resolve(), scratch, is_cross)
-        if any(channel.glob("*/*.conda")) or any(channel.glob("*/*.tar.bz2")):
-            _index(channel)
-            words += ["-c", channel.resolve().as_uri()]  # last, so only for what conda-forge lacks
-        untested = ", with no tests" if is_cross else ""
-        _say(f"Building for {platform} with {words[0]}{untested}. The log is {log}.")
-        if builders.run(words, scratch, builders.environment(plan), record):
-            return None
-        made = (
-            path
-            for end in ("conda", "tar.bz2")
-            for path in scratch.glob(f"output/{platform}/*.{end}")
-        )
-        (channel / platform).mkdir(exist_ok=True)
-        return [Path(shutil.copy(path, channel / platform)) for path in sorted(made)]
-
-
-def _index(channel: Path) -> None:
-    asyncio.run(index_fs(channel, write_zst=False, write_shards=False, force=True))
-    # conda 24 takes a channel for empty if it meets the newer keys of `info`.
-    for path in channel.glob("*/repodata.json"):
-        index = json.loads(path.read_bytes()) | {"info": {"subdir": path.parent.name}}
-        path.write_text(json.dumps(index))
-
-
-def _passes_audit(path: Path, plan: Plan) -> bool:
-    package = facts.read(path)
-    result = report.build(
-        package, promises.gather(package, None, None, None), plan.manifest.waivers
-    )
-    _say("", report.text(result))
-    return bool(result["ok"])
+from recipe_gen.building import conda_packages
+from recipe_gen.commands._flags import matrix_flags
 
 
 def run(args: argparse.Namespace) -> int:
-    path, folder, is_new = _manifest(args.project, args.output)
-    form = args.format or render.present_format(folder) or builders.default_format()
-    builders.require(form)
-    if is_new:
-        todos = init.write(args.project, path, no_sandbox=args.no_sandbox)
-        _say(f"Wrote {path}." + " To settle before you publish:" * bool(todos), *todos)
-    project = render.open_project(path, folder, form, args.force)
-    channel = folder / "dist" / "conda"
-    packages, log = [], channel / "build.log"
-
-    with tempfile.TemporaryDirectory(prefix="recipe-gen-") as name:
-        if render.is_feedstock(folder):  # whose recipe is for every variant, whatever is built here
-            if (folder / "recipe").is_dir():
-                shutil.copytree(folder / "recipe", Path(name, "recipe"))
-            project = project._replace(folder=Path(name), text=project.saved_text)
-        plan = render.write(project, render.flags(args), args.force)
-        platforms = _platforms(plan, args.platform)
-        channel.mkdir(parents=True, exist_ok=True)
-        log.write_bytes(b"")
-        for platform in platforms:
-            variants = {label: v for label, v in plan.variants.items() if v.platform == platform}
-            made = _build(
-                form, plan._replace(variants=variants), project.folder / "recipe", channel, log
-            )
-            if not made:
-                with log.open("rb") as stream:
-                    cause = (
-                        explain.explained(stream) if made is None else "It skipped every variant."
-                    )
-                _say("", f"The builder made no package. Its log is {log}.", cause or "")
-                return 1
-            packages += made
-
-    _index(channel)
-    verdicts = [_passes_audit(package, plan) for package in packages]
-    print(*packages, sep="\n")
-    return int(not all(verdicts))
+    request = conda_packages.Request(
+        project=args.project,
+        output=args.output,
+        format=args.format,
+        flags=matrix_flags(args),
+        force=args.force,
+        no_sandbox=args.no_sandbox,
+    )
+    result = conda_packages.build(request)
+    for package in result.packages:
+        print(package)
+    return 0 if result.is_ok else 1

@@ -1,6 +1,7 @@
 """Output formats. Each turns a plan into {path: text}, and does no I/O of its own."""
 
-from recipe_gen.formats import conda, debian
+from recipe_gen.formats.conda.recipe_files import META, V1
+from recipe_gen.formats.debian.package_files import DEBIAN
 from recipe_gen.formats.format import Format
 
-FORMATS: dict[str, Format] = {"meta": conda.META, "v1": conda.V1, "debian": debian.FORMAT}
+FORMATS: dict[str, Format] = {"meta": META, "v1": V1, "debian": DEBIAN}

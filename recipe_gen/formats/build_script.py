@@ -4,6 +4,7 @@ import itertools
 import shlex
 from collections.abc import Iterable, Iterator
 
+from recipe_gen.files.output import NOTICE
 from recipe_gen.formats import cuda_license, jobs
 from recipe_gen.formats.bash_text import escaped
 from recipe_gen.formats.selectors import BASH
@@ -11,7 +12,6 @@ from recipe_gen.model import conditions, environment
 from recipe_gen.model.conditions import NEVER, Entry
 from recipe_gen.model.plan import Plan, Script
 from recipe_gen.model.variant import Variant
-from recipe_gen.output import NOTICE
 
 
 def _indented(lines: Iterable[str], width: int = 2) -> list[str]:

@@ -3,8 +3,8 @@
 import json
 from importlib import resources
 
+from recipe_gen.files.output import NOTICE
 from recipe_gen.model.plan import Carried
-from recipe_gen.output import NOTICE
 
 
 def files(carried: Carried | None, parent: str) -> dict[str, str]:

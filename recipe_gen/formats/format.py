@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from recipe_gen.files.output import Layout
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.matrix import Flags
 from recipe_gen.model.plan import Plan
 from recipe_gen.model.variant import Variant
-from recipe_gen.output import Layout
 
 Reader = Callable[[str], str | None]  # the present text of a file that is shared with its owner
 

@@ -9,7 +9,7 @@ import pytest
 
 from packages import KINDS, pack, rules
 from recipe_gen import limits
-from recipe_gen.commands.audit.rules import RULES
+from recipe_gen.audit.rules import RULES
 from support import ROOT, TINY, build_tiny, edit, run
 
 SM_80, SM_90 = (f"-gencode=arch=compute_{code},code=sm_{code}" for code in (80, 90))

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from packages import KINDS, pack, rules, shared, tar
-from recipe_gen.binaries import facts
-from recipe_gen.commands.audit import promises
-from recipe_gen.commands.audit.report import build as build_report
+from recipe_gen.audit import promises
+from recipe_gen.audit.binaries import facts
+from recipe_gen.audit.report import build as build_report
 from recipe_gen.model import loading
 from support import ROOT, TINY, build_tiny, run
 

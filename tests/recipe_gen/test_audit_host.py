@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from packages import pack, rules, shared
-from recipe_gen.binaries import needs
+from recipe_gen.audit.binaries import needs
 from recipe_gen.model import toolkits
 from support import TINY, build_tiny, run
 

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 import windows
-from recipe_gen.binaries import facts
+from recipe_gen.audit.binaries import facts
 from recipe_gen.carried.op_test.fatbin import fatbins
 from support import edit
 

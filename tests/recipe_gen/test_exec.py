@@ -1,7 +1,6 @@
 """The forced toolchain, on tiny builds with the real nvcc."""
 
 import json
-import os
 import re
 import shutil
 import sys

@@ -9,8 +9,8 @@ import tarfile
 
 import pytest
 
+from recipe_gen.building.exec.command_line import CommandLine
 from recipe_gen.carried.op_test.fatbin import fatbins
-from recipe_gen.commands.exec.command_line import CommandLine
 from support import TINY, edit, recipe_gen, run
 
 KERNEL, NVCC = TINY / "kernel.cu", shutil.which("nvcc")

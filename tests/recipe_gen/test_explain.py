@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from recipe_gen.commands.explain import causes, missing
-from recipe_gen.commands.explain.command import explained
+from recipe_gen.explain import causes, missing
+from recipe_gen.explain.report import explained
 from support import ROOT, TINY, recipe_gen, run, run_in
 
 TORCH = f"-I{sys.prefix}/include"

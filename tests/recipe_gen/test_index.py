@@ -8,9 +8,9 @@ import tomli
 from packaging.requirements import Requirement
 
 import indexes
-from recipe_gen.commands.init import download, index
 from recipe_gen.errors import InputError
 from recipe_gen.model.sources import following
+from recipe_gen.sources import download, index
 from recipe_gen.urls import Url
 from support import TINY, edit, run
 

@@ -10,8 +10,8 @@ import pytest
 
 from drafts import todos
 from recipe_gen import limits
-from recipe_gen.commands.init import command
-from recipe_gen.commands.init.findings import Limits
+from recipe_gen.discovery import drafting
+from recipe_gen.discovery.findings import Limits
 from support import run, snapshot
 
 PROBING = """\
@@ -159,7 +159,7 @@ def test_a_setup_py_that_fails_is_marked(source, init):
 
 
 def test_a_setup_py_that_hangs_is_stopped(source, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(command, "LIMITS", Limits(script_seconds=1))
+    monkeypatch.setattr(drafting, "LIMITS", Limits(script_seconds=1))
     code, _, error = cli("init", source("while True: pass\n"), "-o", tmp_path / "out")
     assert (code, "did not finish" in error) == (2, True)
 

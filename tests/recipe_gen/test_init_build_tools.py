@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from drafts import todos
-from recipe_gen.commands.init import command
-from recipe_gen.commands.init.findings import Limits
+from recipe_gen.discovery import drafting
+from recipe_gen.discovery.findings import Limits
 from support import HOSTILE
 
 START = "cmake_minimum_required(VERSION 3.24)\nproject(ops CXX)\nfind_package(pybind11 REQUIRED)\n"
@@ -136,7 +136,7 @@ install(FILES $<TARGET_FILE:ops> DESTINATION my_ops/lib RENAME libops.so)
 
 
 def test_a_loop_does_not_fill_the_disk(cmake, init, monkeypatch):
-    monkeypatch.setattr(command, "LIMITS", Limits(trace_bytes=2**25))
+    monkeypatch.setattr(drafting, "LIMITS", Limits(trace_bytes=2**25))
     script = """\
 function(embed)
   string(REPEAT x 100000 text)

@@ -20,7 +20,7 @@ from types import SimpleNamespace
 import pytest
 
 from drafts import todos
-from recipe_gen.commands.init.sandbox import landlock, paths, seccomp
+from recipe_gen.discovery.sandbox import landlock, paths, seccomp
 from support import ROOT, run
 
 SECRET = "dummy-secret-4711"
@@ -345,7 +345,7 @@ select.select([], [], [], {120 if is_killed else 0})
 def under_filter(number, answer, code="from recipe_gen.cli import main; raise SystemExit(main())"):
     """Python on a kernel that gives this answer to one system call, as in an old container."""
     start = (
-        "from recipe_gen.commands.init.sandbox import kernel, seccomp; "
+        "from recipe_gen.discovery.sandbox import kernel, seccomp; "
         f"kernel.forbid_new_privileges(); seccomp.install({{{number}: {answer}}}, seccomp.ALLOW)"
     )
     return [sys.executable, "-c", f"{start}; {code}"]
@@ -386,7 +386,7 @@ def test_the_flag_consents(marking, tmp_path):
 def test_a_user_at_a_terminal_is_asked_once(marking, tmp_path, typed, is_run):
     folder, mark = marking
     code = (
-        "import pathlib; from recipe_gen.commands.init.command import write; "
+        "import pathlib; from recipe_gen.discovery.drafting import write; "
         f"[write({str(folder)!r}, pathlib.Path({str(tmp_path)!r}, name)) for name in 'ab']"
     )
     keyboard, terminal = pty.openpty()

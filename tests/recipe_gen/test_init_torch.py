@@ -7,9 +7,9 @@ import pytest
 import torch
 from packaging.version import Version
 
-from recipe_gen.commands.init import discovery
-from recipe_gen.commands.init.findings import Limits
-from recipe_gen.commands.init.trials import GPU, Stage, World
+from recipe_gen.discovery import pipeline
+from recipe_gen.discovery.build_systems.trials import GPU, Stage, World
+from recipe_gen.discovery.findings import Limits
 from recipe_gen.model.toolkits import TorchBuild
 from support import run
 
@@ -67,7 +67,7 @@ def ask(tmp_path):
         (root / "setup.py").write_text(ASKING.format(questions=questions, path=str(path)))
         if world:
             build = TorchBuild(RELEASE, ["12.9"], "3.13")
-            with Stage(root, tmp_path, discovery._settings(root), build, Limits()).open() as stage:
+            with Stage(root, tmp_path, pipeline._settings(root), build, Limits()).open() as stage:
                 assert stage.run(world).questions == []
         else:
             run(sys.executable, root / "setup.py")

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from recipe_gen import transaction
 from recipe_gen.cli import main
+from recipe_gen.files import transaction
 from support import ROOT, edit, run, snapshot
 
 WRITES = {"os.chmod", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.utime"}

@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recipe_gen.formats import yaml_text
+from recipe_gen.formats.conda import yaml_text
 from support import HOSTILE, ROOT, build_environment, edit, run, run_in, snapshot
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import indexes
-from recipe_gen.commands.init import path_tokens
+from recipe_gen.sources import path_tokens
 from recipe_gen.urls import Url, hide_credentials
 from support import edit, recipe_gen, snapshot
 

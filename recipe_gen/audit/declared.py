@@ -1,0 +1,73 @@
+"""Which of the declared modules a native file is."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from recipe_gen.audit.binaries.binary import Binary
+from recipe_gen.audit.binaries.facts import Package
+
+if TYPE_CHECKING:  # the manifest's model takes as long to load as a package does to read
+    from recipe_gen.model.manifest import Module
+
+
+def _fits(path: str, pattern: str) -> bool:
+    """A pattern matches the end of a path, and a library may have a version after its name."""
+    return any(fnmatch.fnmatch(f"/{path}", f"*/{pattern}{ending}") for ending in ("", ".[0-9]*"))
+
+
+class DeclaredModules:
+    """An index, so that looking up a file takes no longer when there are many modules."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        self._modules = list(modules)
+        # Each maps to positions in the list. A library that stands alone has only its file name.
+        self._by_name: dict[str, list[int]] = collections.defaultdict(list)
+        self._by_last_name: dict[str, list[int]] = collections.defaultdict(list)
+        self._by_file_start: dict[str, list[int]] = collections.defaultdict(list)
+        for position, module in enumerate(self._modules):
+            if module.file:
+                before_wildcard = re.split(r"[*?[]", module.file.rpartition("/")[2])[0]
+                self._by_file_start[before_wildcard].append(position)
+            else:
+                self._by_name[module.name].append(position)
+                self._by_last_name[module.name.rpartition(".")[2]].append(position)
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def matching(self, binary: Binary, package: Package) -> list[Module]:
+        """In the order of their declaration."""
+        positions = [*self._named(binary, package), *self._with_file(binary, package)]
+        return [self._modules[position] for position in sorted(positions)]
+
+    def pairs(self, package: Package) -> Iterator[tuple[Binary, Module]]:
+        for binary in package.binaries:
+            for module in self.matching(binary, package):
+                yield binary, module
+
+    def _named(self, binary: Binary, package: Package) -> Iterator[int]:
+        if not binary.name.endswith((".so", ".pyd")):
+            return
+        parts = [*binary.name.split("/")[:-1], binary.file_name.partition(".")[0]]
+        index = self._by_last_name if package.is_library else self._by_name
+        for start in reversed(range(len(parts))):
+            if "." in parts[start]:  # Python cannot import from such a folder
+                return
+            yield from index.get(".".join(parts[start:]), ())
+
+    def _with_file(self, binary: Binary, package: Package) -> Iterator[int]:
+        for length in range(len(binary.file_name) + 1):
+            for position in self._by_file_start.get(binary.file_name[:length], ()):
+                pattern = str(self._modules[position].file)
+                if package.is_library:
+                    pattern = pattern.rpartition("/")[2]
+                if _fits(binary.name, pattern):
+                    yield position

@@ -1,0 +1,1 @@
+"""Runs builds: conda's builders, or any command under the forced toolchain."""

@@ -1,0 +1,91 @@
+"""Runs conda-build or rattler-build, and shows how far it is."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from recipe_gen.errors import InputError
+from recipe_gen.explain import log
+from recipe_gen.formats.conda.recipe_files import LOCAL_PINNING
+from recipe_gen.model.plan import Plan
+
+_PROGRAMS = {"v1": "rattler-build", "meta": "conda-build"}
+_MILESTONE = re.compile(
+    r"(Running build for recipe|BUILD START|TEST START|Build variant|Testing commands).*"
+    r"|Fast build: .*|Running build script|\d+ of \d+ modules are sound.*|^\s*\[\d+/\d+\]"
+)
+
+
+def default_format() -> str:
+    """For a project that has no recipe yet. rattler-build takes a third of the time."""
+    return "meta" if shutil.which("conda-build") and not shutil.which("rattler-build") else "v1"
+
+
+def require(form: str) -> None:
+    if form not in _PROGRAMS:
+        raise InputError(f"`build` makes conda packages, and {form[:40]!r} is not meta or v1.")
+    if not shutil.which(_PROGRAMS[form]):
+        raise InputError(
+            f"{_PROGRAMS[form]}, which builds {form} recipes, is not on PATH. Install it from "
+            "conda-forge, or choose the other builder with --format."
+        )
+
+
+def command(form: str, plan: Plan, recipe: Path, scratch: Path, is_cross: bool) -> list[str]:
+    """To be run in `scratch`, which has the pinning. The packages go to its `output`."""
+    output = str(scratch / "output")
+    if form == "v1":
+        words = ["rattler-build", "build", "-r", str(recipe), "-m", LOCAL_PINNING]
+        words += [
+            "--target-platform",
+            plan.platforms[0],
+            "--output-dir",
+            output,
+            "--test",
+            "native",
+        ]
+        return [*words, "-c", "conda-forge", "--log-style", "plain", "--wrap-log-lines", "false"]
+    words = ["conda-build", str(recipe), "--croot", output, "--no-anaconda-upload"]
+    return [*words, "--override-channels", "-c", "conda-forge", *["--no-test"] * is_cross]
+
+
+def environment(plan: Plan) -> dict[str, str]:
+    """The tests of a CUDA package need a driver to be solved for, and run without one."""
+    cudas = [variant for variant in plan.variants.values() if variant.toolkit]
+    if not cudas:
+        return dict(os.environ)
+    newest = max(cudas, key=lambda variant: variant.span).key
+    return {"CONDA_OVERRIDE_CUDA_ARCH": "999.0", **os.environ, "CONDA_OVERRIDE_CUDA": newest}
+
+
+def run(words: list[str], scratch: Path, env: dict[str, str], record: BinaryIO) -> int:
+    """A terminal also gets the builder's latest line, redrawn in place."""
+    start, is_live = time.monotonic(), sys.stderr.isatty()
+    clear = "\r\x1b[K" if is_live else ""
+    with subprocess.Popen(
+        words,
+        cwd=scratch,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as builder:
+        for raw in builder.stdout or ():
+            record.write(log.without_credentials(raw.decode(errors="replace")).encode())
+            record.flush()
+            line = "".join(filter(str.isprintable, log.clean(raw)))
+            clock = "{:3}:{:02}".format(*divmod(int(time.monotonic() - start), 60))
+            if milestone := _MILESTONE.search(line):
+                print(f"{clear}{clock}  {milestone[0].strip()}", file=sys.stderr, flush=True)
+            elif is_live:
+                width = shutil.get_terminal_size().columns - 1
+                print(
+                    clear + f"{clock}  {line.strip()}"[:width], end="", file=sys.stderr, flush=True
+                )
+    print(clear, end="", file=sys.stderr)
+    return builder.returncode

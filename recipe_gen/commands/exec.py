@@ -1,0 +1,22 @@
+"""The `exec` command."""
+
+import argparse
+
+from recipe_gen.building.exec import runner
+from recipe_gen.errors import InputError
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise InputError("no command was given. Put one after --, such as `-- pip wheel .`")
+    request = runner.Request(
+        command,
+        cuda=args.cuda,
+        rocm=args.rocm,
+        archs=" ".join(args.archs) if args.archs else None,
+        torch=args.torch,
+        fast=args.fast,
+        audit=not args.no_audit,
+    )
+    return runner.run(request)

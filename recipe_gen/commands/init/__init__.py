@@ -1,1 +1,0 @@
-"""The `init` command: a project -> findings -> a commented manifest."""

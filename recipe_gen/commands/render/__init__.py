@@ -1,1 +1,0 @@
-"""Writes the packaging for a manifest, and keeps what others have changed in it."""

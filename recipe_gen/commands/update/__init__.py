@@ -1,1 +1,0 @@
-"""Moves a manifest to a new upstream release, and says what that release changes."""

@@ -1,0 +1,1 @@
+"""A source tree -> a draft manifest. `drafting` starts it, and `pipeline` lists the stages."""

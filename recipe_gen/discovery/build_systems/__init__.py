@@ -1,0 +1,1 @@
+"""Runs a project's build system, and reads what it would build."""

@@ -1,0 +1,1 @@
+"""Writes the findings as a commented manifest."""

@@ -1,0 +1,1 @@
+"""Decides the switches, archs and requirements from what the builds showed."""

@@ -1,0 +1,1 @@
+"""What a project's files show without being run."""

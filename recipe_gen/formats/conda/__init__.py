@@ -1,0 +1,1 @@
+"""Recipes for conda-build and rattler-build."""

@@ -1,0 +1,1 @@
+"""A name, a URL or a folder -> a source tree on disk."""

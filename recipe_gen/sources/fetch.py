@@ -1,0 +1,161 @@
+"""Puts a scratch copy of a project on disk: from a folder, an archive, a URL or a package index."""
+
+import os
+import re
+import shutil
+import tarfile
+import urllib.parse
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from recipe_gen import limits
+from recipe_gen.errors import InputError
+from recipe_gen.sources import download, git, index
+from recipe_gen.urls import MALFORMED, Url
+
+_NOT_SOURCE = (".git", ".tox", ".venv", "__pycache__", "node_modules")
+_URL = re.compile(r"(?:[\w.-]+\s+@\s*)?((?:[a-zA-Z+]+://|git@)\S+)")
+_ARCHIVE = re.compile(r"(?i)\.(tar(\.\w+)?|tgz|tbz2?|txz|zip)$|/tarball/|/tar\.gz/")
+
+
+@dataclass(frozen=True)
+class Fetched:
+    root: Path  # the scratch copy
+    label: str  # what to call the source in messages: as it was given, less any credentials
+    path: Path | None = None
+    keys: dict[str, str] = field(default_factory=dict)  # the rest of the manifest's [source]
+    version: str | None = None  # that its tag or its URL names
+    notices: list[str] = field(default_factory=list)
+    # A download whose URL cannot be published. `keys` names a copy of it beside the manifest.
+    private_archive: Path | None = None
+
+
+def _untar(tar: tarfile.TarFile, members: Iterable[tarfile.TarInfo], scratch: Path) -> None:
+    """Links come last. Until then no path can lead outside, which saves resolving each one."""
+    others = []
+    for member in members:
+        if member.isfile() and (data := tar.extractfile(member)):
+            path = scratch / member.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                shutil.copyfileobj(data, file)
+        elif not member.isdir():
+            others.append(member)
+    tar.extractall(scratch, others, filter="data")
+
+
+def _unpack(archive: Path, scratch: Path) -> Path:
+    try:
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                listed = ((info, info.filename, info.file_size) for info in zipped.infolist())
+                zipped.extractall(scratch, list(limits.checked(archive, listed)))
+        else:
+            with tarfile.open(archive, tarinfo=limits.TarMember) as tar:
+                _untar(tar, limits.checked(archive, ((m, m.name, m.size) for m in tar)), scratch)
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, KeyError) as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise InputError(f"{archive} is not a sound sdist (.tar.gz or .zip): {reason}.") from None
+    scratch.mkdir(exist_ok=True)
+    entries = list(scratch.iterdir())
+    return entries[0] if len(entries) == 1 and entries[0].is_dir() else scratch
+
+
+def _copy(folder: Path, scratch: Path) -> Path:
+    def entries() -> Iterator[tuple[None, str, int]]:
+        for parent, folders, files in os.walk(folder):
+            folders[:] = [name for name in folders if name not in _NOT_SOURCE]
+            yield from ((None, name, Path(parent, name).lstat().st_size) for name in files)
+
+    list(limits.checked(folder, entries()))
+    ignored = shutil.ignore_patterns(*_NOT_SOURCE)
+    return Path(shutil.copytree(folder, scratch, symlinks=True, ignore=ignored))
+
+
+def split_revision(text: str) -> tuple[Url, str | None]:
+    """A git URL as pip reads it, with @REV at the end of its path."""
+    host, path = re.findall(r"(?s)([\w+]+://[^/]*|[\w.-]+@[^:/]*|)(.*)", text)[0]
+    repository, at_sign, rev = path.rstrip("/").rpartition("@")
+    if not at_sign:
+        return Url(host + rev), None
+    return Url(host + repository), rev
+
+
+def _from_git(text: str, copy: Path) -> Fetched:
+    """With no revision, the newest stable tag."""
+    repository, rev = split_revision(text)
+    tag = rev or git.newest_tag(repository)
+    copy.mkdir()
+    commit = git.check_out(repository, tag or "HEAD", copy)
+    is_tag = tag and (not rev or rev in git.tags(repository))  # a branch moves
+    keys = {"git": str(repository), "rev": str(tag) if is_tag else commit}
+    version = git.version_in(keys["rev"]) if is_tag else None
+    notices = [] if tag else [f"{repository} has no tag of a stable release, so this is its HEAD."]
+    return Fetched(copy, str(repository), None, keys, str(version) if version else None, notices)
+
+
+def _from_download(archive: Path, address: str | None, label: str, copy: Path) -> Fetched:
+    root, sha256 = _unpack(archive, copy), download.sha256(archive)
+    if address:
+        return Fetched(root, label, keys={"url": address, "sha256": sha256})
+    notice = (
+        f"the URL of {archive.name} may hold a token, so the file is kept beside this manifest. "
+        "Before you publish, give a public `url` in place of `path`."
+    )
+    keys = {"path": archive.name, "sha256": sha256}
+    return Fetched(root, label, keys=keys, notices=[notice], private_archive=archive)
+
+
+def _from_url(text: str, copy: Path, downloads: Path) -> Fetched:
+    if Url(text).is_malformed:
+        raise InputError(f"{Url(text)} {MALFORMED}")
+    text, _, fragment = text.partition("#")
+    path = text.partition("?")[0]
+    if path.lower().endswith(".whl"):
+        raise InputError(
+            f"{Path(path).name} is a wheel. Give an sdist, a source archive or a git URL."
+        )
+    if text.startswith(("git+", "git@")) or not _ARCHIVE.search(path):
+        fetched = _from_git(text.removeprefix("git+"), copy)
+    else:
+        url = download.file_url(text)
+        archive = download.save(url, downloads)
+        fetched = _from_download(archive, download.public_address(url, archive), str(url), copy)
+        version = re.search(r"\d+(\.\d+)+", archive.name)
+        fetched = replace(fetched, version=version[0] if version else None)
+    for subdirectory in urllib.parse.parse_qs(fragment).get("subdirectory", []):
+        if not (fetched.root / subdirectory).resolve().is_relative_to(fetched.root):
+            raise InputError(f"the subdirectory {subdirectory} is outside the project.")
+        fetched.keys["subdirectory"] = subdirectory
+    return fetched
+
+
+def url_in(source: str) -> str | None:
+    """The URL that a source is, also in the form NAME @ URL."""
+    match = _URL.fullmatch(source.strip())
+    return match[1] if match else None
+
+
+def fetch(source: str, scratch: Path) -> Fetched:
+    path, copy, downloads = Path(source), scratch / "project", scratch / "download"
+    downloads.mkdir()
+    if url := url_in(source):
+        return _from_url(url, copy, downloads)
+    if path.is_dir():
+        return Fetched(_copy(path, copy), source, path)
+    if path.is_file():
+        return Fetched(_unpack(path, copy), source, path, {"sha256": download.sha256(path)})
+    try:
+        requirement = Requirement(source)
+    except InvalidRequirement:
+        requirement = None
+    if requirement is None or requirement.url or source.endswith((".gz", ".zip", ".whl")):
+        raise InputError(f"{source} is not a folder, an sdist, a URL or NAME[==VERSION].")
+    sdist, notices = index.release(requirement, downloads)
+    fetched = _from_download(sdist.archive, sdist.address, source, copy)
+    return replace(fetched, notices=[*notices, *fetched.notices])
