@@ -8,7 +8,7 @@ import torch
 import benchmarks
 import dsops
 from benchmarks import cases, contenders, measure, report
-from dsops import _install
+from dsops._core import install as _install
 
 SUITES = {
     "gpu": (cases.gpu, measure.gpu_clock),

@@ -14,8 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsops
-from dsops import _launch, _plans, _selftest
-from dsops._registry import OPS
+from dsops import _selftest
+from dsops._core import launch as _launch
+from dsops._core import plans as _plans
+from dsops._core.registry import OPS
 from op_builder.build import CSRC
 from support import ROOT, run
 
@@ -54,7 +56,7 @@ def test_the_table_the_library_and_the_manifest_have_the_same_ops():
 def test_the_selftest_launches_every_op(monkeypatch):
     launched, real = set(), _plans._plan
     monkeypatch.setattr(_plans, "scan", lambda args: None)
-    monkeypatch.setattr("dsops._registry.scan", lambda args: None)
+    monkeypatch.setattr("dsops._core.registry.scan", lambda args: None)
     monkeypatch.setattr(_plans, "_plan", lambda op, args: launched.add(op.name) or real(op, args))
     for label, check in _selftest.checks("cpu"):
         if "fp32, width 77" in label:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import dsops
-from dsops import _plans
+from dsops._core import plans as _plans
 
 COMMON = {
     "vocab_size": 211,
@@ -82,6 +82,6 @@ def record_launches(monkeypatch):
     """A list that collects the names of the ops that reach a kernel."""
     names, real = [], _plans._plan
     monkeypatch.setattr(_plans, "scan", lambda args: None)
-    monkeypatch.setattr("dsops._registry.scan", lambda args: None)
+    monkeypatch.setattr("dsops._core.registry.scan", lambda args: None)
     monkeypatch.setattr(_plans, "_plan", lambda op, args: names.append(op.name) or real(op, args))
     return names

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dsops
-from dsops import _install
+from dsops._core import install as _install
 from dsops._selftest import cases
 
 CASES = cases((2, 3, 4, 16), torch.float32, "cpu")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dsops
-from dsops import _reference
+from dsops._ops import reference as _reference
 from dsops._selftest import cases
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
-from dsops import _linear
+from dsops._quant import linear as _linear
 from dsops._selftest.models import check_linear, check_projections
 
 SCHEMES = [("int4", True), ("int4", False), ("int8", True), ("int8", False), ("fp8", True)]

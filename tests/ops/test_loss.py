@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dsops
-from dsops import _loss, _matmul
+from dsops._ops import loss as _loss
+from dsops._ops import matmul as _matmul
 from dsops._selftest.models import check_cross_entropy, check_linear_cross_entropy
 
 OPTIONS = st.fixed_dictionaries(

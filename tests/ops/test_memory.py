@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
-from dsops import _plans
+from dsops._core import plans as _plans
 from dsops._selftest import cases, check_fused, check_op, check_quantizer, is_float, models
 
 GUARD = 64

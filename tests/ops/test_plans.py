@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import dsops
-from dsops import _check, _plans
-from dsops._registry import OPS
+from dsops._core import checks as _check
+from dsops._core import plans as _plans
+from dsops._core.registry import OPS
 from dsops._selftest import cases, check_fused, check_op, check_quantizer
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
-from dsops import _search
+from dsops._quant import search as _search
 
 
 def errors(x, *options):

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dsops
-from dsops import _reference
+from dsops._ops import reference as _reference
 from dsops._selftest import cases, is_float
 
 if torch.__version__ < "2.4":

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
-from dsops import _reference, _selftest
+from dsops import _selftest
+from dsops._ops import reference as _reference
 from dsops._selftest import TOLERANCE, cases, check_op, outputs_and_gradients
 
 LABELS = list(cases((1, 1, 1, 4), torch.float32, "cpu"))

@@ -1,17 +1,18 @@
 """Quantizer and transformer kernels for PyTorch, on CPU and GPU."""
 
-from dsops import _transformers, nn, optim
-from dsops._linear import linear
-from dsops._loss import cross_entropy, linear_cross_entropy
-from dsops._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from dsops import _old_pickles, nn, optim
+from dsops._ops.loss import cross_entropy, linear_cross_entropy
+from dsops._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from dsops._ops.pointwise import bias_dropout_add, bias_gelu, geglu, swiglu
+from dsops._ops.rotary import rotary, rotary_qk
+from dsops._ops.softmax import softmax
 from dsops._patch import patch, unpatch
-from dsops._pointwise import bias_dropout_add, bias_gelu, geglu, swiglu
-from dsops._quantize import add_rms_norm_quantize, dequantize, quantize, swiglu_quantize
-from dsops._quantize_model import quantize_model
-from dsops._quantized import QuantizedTensor
-from dsops._rotary import rotary, rotary_qk
-from dsops._softmax import softmax
-from dsops._state import flatten_state_dict, unflatten_state_dict
+from dsops._quant.linear import linear
+from dsops._quant.model import quantize_model
+from dsops._quant.quantize import add_rms_norm_quantize, dequantize, quantize, swiglu_quantize
+from dsops._quant.state_dict import flatten_state_dict, unflatten_state_dict
+from dsops._quant.tensor import QuantizedTensor
+from dsops._quant.transformers import registration as _registration
 
 __version__ = "0.1.0"
 
@@ -44,4 +45,5 @@ __all__ = [
     "unpatch",
 ]
 
-_transformers.register_on_import()
+_registration.register_on_import()
+_old_pickles.register_names()

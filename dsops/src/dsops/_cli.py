@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 import dsops
-from dsops import _install, _selftest
+from dsops import _selftest
+from dsops._core import install as _install
 
 
 def _gpus() -> list[str]:

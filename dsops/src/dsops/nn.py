@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dsops import _check
-from dsops._launch import DTYPES
-from dsops._norm import layer_norm, rms_norm
-from dsops._quantized_linear import QuantizedLinear
+from dsops._core import checks as _check
+from dsops._core.launch import DTYPES
+from dsops._ops.norm import layer_norm, rms_norm
+from dsops._quant.layer import QuantizedLinear
 
 __all__ = ["LayerNorm", "QuantizedLinear", "RMSNorm"]
 

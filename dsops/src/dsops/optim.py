@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from dsops import _check
-from dsops._launch import LOW_ADDRESS, address, invoke, is_freed, mark_written, shim, view
-from dsops._watchers import PLAIN
+from dsops._core import checks as _check
+from dsops._core.launch import LOW_ADDRESS, address, invoke, is_freed, mark_written, shim, view
+from dsops._core.modes import PLAIN
 
 __all__ = ["AdamW"]
 

@@ -12,6 +12,7 @@ from collections import Counter
 
 from torch.nn import Module
 
+from dsops._core.modules import check_model
 from dsops._patch import attention, block, head, layers, mlp, swap
 from dsops._patch.probe import Unsuitable
 
@@ -43,11 +44,6 @@ class Report:
                 times = f" ({count})" if count > 1 else ""
                 lines.append(f"  {name or '(the model)'}{times}: {text}")
         return "\n".join(lines)
-
-
-def check_model(model: Module) -> None:
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def _replacements(module: Module) -> dict[Module, swap.Replacement]:

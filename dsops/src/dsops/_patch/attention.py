@@ -9,14 +9,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from dsops import _autocast, _reference
-from dsops._launch import DTYPES
+from dsops._core import autocast as _autocast
+from dsops._core.launch import DTYPES
+from dsops._ops import reference as _reference
+from dsops._ops.rotary import rotary_per_column
 from dsops._patch import dependencies, probe, verify
 from dsops._patch.calls import is_servable
 from dsops._patch.guard import Guard
 from dsops._patch.state import Missing
 from dsops._patch.swap import Replacement
-from dsops._rotary import rotary_per_column
 
 _NAME = "apply_rotary_pos_emb"
 

@@ -10,7 +10,8 @@ from torch.nn import Linear, Module, functional
 from torch.nn.modules import linear as linear_source
 from torch.nn.modules import module as module_source
 
-from dsops._launch import DTYPES
+from dsops._core.launch import DTYPES
+from dsops._core.modules import has_hooks
 
 # Keywords that transformers hands from a model's call to each layer and to the loss.
 COMMON_KEYWORDS = frozenset(
@@ -32,29 +33,6 @@ _MODULE_CALL = _if_torchs(Module.__call__, module_source)
 _MODULE_CALL_IMPL = _if_torchs(Module._call_impl, module_source)
 _LINEAR_FORWARD = _if_torchs(Linear.forward, linear_source)
 _LINEAR = torch._C._nn.linear
-_HAS_BACKWARD_PRE_HOOKS = hasattr(module_source, "_global_backward_pre_hooks")  # torch 2.0 on
-
-
-def is_unobserved(module: Module) -> bool:
-    """Whether no hook applies to the module, and its forward is that of its class."""
-    return not _has_hooks(module.__dict__)
-
-
-def _has_hooks(attributes: dict[str, Any]) -> Any:
-    """Takes the module's __dict__, as that is quicker to read than the module."""
-    return (
-        attributes["_forward_hooks"]
-        or attributes["_forward_pre_hooks"]
-        or attributes["_backward_hooks"]
-        or module_source._global_backward_hooks
-        or module_source._global_forward_hooks
-        or module_source._global_forward_pre_hooks
-        or "forward" in attributes
-        or (
-            _HAS_BACKWARD_PRE_HOOKS
-            and (attributes["_backward_pre_hooks"] or module_source._global_backward_pre_hooks)
-        )
-    )
 
 
 def only_runs_forward(module: Module) -> bool:
@@ -64,7 +42,7 @@ def only_runs_forward(module: Module) -> bool:
         kind.__call__ is _MODULE_CALL
         and kind._call_impl is _MODULE_CALL_IMPL
         and "_compiled_call_impl" not in attributes
-        and not _has_hooks(attributes)
+        and not has_hooks(attributes)
     )
 
 

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter, functional
 
-from dsops import _autocast, _loss, _watchers
+from dsops._core import autocast as _autocast
+from dsops._core import modes as _watchers
+from dsops._core.modules import is_unobserved, own_class
+from dsops._ops import loss as _loss
 from dsops._patch import calls, head_probe, probe, verify
 from dsops._patch import logits as deferred_logits
 from dsops._patch.guard import Guard
-from dsops._patch.swap import Replacement, own_class, replacement_of
+from dsops._patch.swap import Replacement, replacement_of
 
 _thread = threading.local()  # ends_in_loss: this thread is in a forward pass that calls our loss
 
@@ -101,7 +104,7 @@ def _model_methods(original: Any, holds: Guard, theirs: Any) -> dict[str, Any]:
 def _is_plain(head: Any) -> bool:
     """Hooks and FSDP's views may take the weight away when the head returns."""
     return (
-        calls.is_unobserved(head)
+        is_unobserved(head)
         and calls.linear_is_torchs()
         and type(head.weight) is Parameter
         and head.weight.dim() == 2

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from dsops import _autocast, _norm, _reference
+from dsops._core import autocast as _autocast
+from dsops._ops import norm as _norm
+from dsops._ops import reference as _reference
+from dsops._ops.pointwise import bias_gelu
 from dsops._patch import probe, verify
 from dsops._patch.calls import is_servable
 from dsops._patch.guard import Guard
 from dsops._patch.swap import Replacement
-from dsops._pointwise import bias_gelu
 
 _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 

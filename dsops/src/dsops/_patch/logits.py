@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsops import _autocast, _loss, _watchers
+from dsops._core import autocast as _autocast
+from dsops._core import modes as _watchers
+from dsops._ops import loss as _loss
 from dsops._patch.deferred import Formula, Step, deferred, formula_of
 
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, functional
 
-from dsops import _autocast, _watchers
-from dsops._gates import GATES
-from dsops._launch import DTYPES
+from dsops._core import autocast as _autocast
+from dsops._core import modes as _watchers
+from dsops._core.launch import DTYPES
+from dsops._ops.gates import GATES
 from dsops._patch import dependencies, probe, verify
 from dsops._patch.calls import is_servable, plain_parameters
 from dsops._patch.guard import Guard

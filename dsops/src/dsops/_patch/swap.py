@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from dsops._patch.calls import is_unobserved as is_unobserved
+from dsops._core.modules import own_class
 from dsops._patch.guard import guard_of
 from dsops._patch.state import State
 
@@ -116,8 +116,3 @@ def is_outermost(module: Module) -> bool:
 def restore(module: Module) -> None:
     vars(module).pop("forward", None)  # accelerate leaves ours there when it unwraps a module
     module.__class__ = own_class(module)
-
-
-def own_class(module: Module) -> type:
-    kind = type(module)
-    return kind.__bases__[0] if "_dsops_replacement" in vars(kind) else kind

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 import dsops
-from dsops import _reference
-from dsops._launch import DTYPES
-from dsops._pointwise import ELEMENTWISE
-from dsops._quantized import FORMATS
+from dsops._core.launch import DTYPES
+from dsops._ops import reference as _reference
+from dsops._ops.pointwise import ELEMENTWISE
+from dsops._quant import reference as quant_reference
+from dsops._quant.tensor import FORMATS
 from dsops._selftest import models
 from dsops._selftest.compare import TOLERANCE, is_float, outputs_and_gradients, within
 
@@ -105,20 +106,22 @@ def check_quantizer(x: Tensor, *options: Any) -> None:
     torch.manual_seed(0)
     q = dsops.quantize(x, *options)
     torch.manual_seed(0)
-    exact = _reference.quantize(x, *options)
+    exact = quant_reference.quantize(x, *options)
     for part in ("data", "scale", "offset"):
         torch.testing.assert_close(getattr(q, part), getattr(exact, part), rtol=0, atol=0)
-    torch.testing.assert_close(dsops.dequantize(q), _reference.dequantize(exact), rtol=0, atol=0)
+    torch.testing.assert_close(
+        dsops.dequantize(q), quant_reference.dequantize(exact), rtol=0, atol=0
+    )
 
 
 def check_fused(name: str, *args: Any) -> None:
     """As above, but the producer's last bit may differ, and move a few codes by one step."""
-    q, exact = getattr(dsops, name)(*args), getattr(_reference, name)(*args)
+    q, exact = getattr(dsops, name)(*args), getattr(quant_reference, name)(*args)
     if isinstance(q, tuple):
         (q, total), (exact, exact_total) = q, exact
         torch.testing.assert_close(total, exact_total, rtol=0, atol=0)
     torch.testing.assert_close(q.scale, exact.scale, rtol=TOLERANCE[q.dtype] / 2, atol=0)
-    got, expected = dsops.dequantize(q).double(), _reference.dequantize(exact).double()
+    got, expected = dsops.dequantize(q).double(), quant_reference.dequantize(exact).double()
     step = {"int8": 1 / 127, "int4": 1 / 7, "fp8": 1 / 14}[q.format] + TOLERANCE[q.dtype]
     torch.testing.assert_close(got, expected, rtol=0, atol=step * expected.abs().max().item())
     if (moved := int((q.data != exact.data).sum())) > 2 + q.data.numel() // 200:

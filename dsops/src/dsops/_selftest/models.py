@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import dsops
-from dsops import _reference
-from dsops._gates import GATES
-from dsops._quantized import FORMATS
-from dsops._rotary import rotary_per_column
+from dsops._ops import reference as _reference
+from dsops._ops.gates import GATES
+from dsops._ops.rotary import rotary_per_column
+from dsops._quant import reference as quant_reference
+from dsops._quant.tensor import FORMATS
 from dsops._selftest.compare import TOLERANCE, in_float64, outputs_and_gradients, within
 
 _FP32 = TOLERANCE[torch.float32]
@@ -52,7 +53,7 @@ def check_linear_cross_entropy(*args: Any, **options: Any) -> None:
 
 
 def check_linear(x: Tensor, q: dsops.QuantizedTensor, bias: Tensor | None = None) -> None:
-    _check_by_rows(dsops.linear, _reference.linear, (x, q, bias), share=0.5)
+    _check_by_rows(dsops.linear, quant_reference.linear, (x, q, bias), share=0.5)
 
 
 def _check_gates(gate: Tensor, up: Tensor, dy: Tensor) -> None:

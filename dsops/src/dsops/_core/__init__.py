@@ -1,0 +1,1 @@
+"""What every op shares: its declaration, checks, launch and registration with torch."""

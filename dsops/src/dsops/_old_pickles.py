@@ -1,0 +1,27 @@
+"""The private names that earlier releases wrote into pickles of whole models.
+
+A pickle names each class and function by its module. When one of those moves or is renamed, add its
+old name here. Quantized tensors and state dicts name only `dsops.QuantizedTensor`.
+"""
+
+import sys
+import types
+
+from dsops._quant import frozen, load_hooks
+from dsops._quant.layer import QuantizedLinear
+
+_OLD_NAMES: dict[str, dict[str, object]] = {
+    "dsops._quantized_linear": {"QuantizedLinear": QuantizedLinear},
+    "dsops._frozen": {"_check_unfrozen_blocks": frozen._check_unfrozen_blocks},
+    "dsops._load_hooks": {
+        "_prepare_model": load_hooks._prepare_model,
+        "_dequantize_stored_weight": load_hooks._dequantize_stored_weight,
+    },
+}
+
+
+def register_names() -> None:
+    """Pickle imports `dsops` before any module inside it, and then finds these in sys.modules."""
+    for module_name, names in _OLD_NAMES.items():
+        module = sys.modules.setdefault(module_name, types.ModuleType(module_name))
+        vars(module).update(names)

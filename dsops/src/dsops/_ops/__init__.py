@@ -1,0 +1,1 @@
+"""The transformer ops, one module for each family of kernels."""

@@ -1,0 +1,1 @@
+"""Quantized tensors, the ops on them, and quantized models."""

@@ -1,0 +1,47 @@
+"""Finds the quantized weights in a checkpoint's files, without reading their codes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from dsops._quant import state_dict as _state
+from dsops._quant.quantize import quantize
+from dsops._quant.tensor import QuantizedTensor
+
+
+def _keys_and_layouts(path: str) -> tuple[list[str], dict[str, Tensor]]:
+    if path.endswith(".safetensors"):
+        file: Any = safe_open(path, framework="pt")  # type: ignore[no-untyped-call]
+        keys, read = list(file.keys()), file.get_tensor
+    else:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        keys, read = list(state), state.get
+    return keys, {key: read(key) for key in keys if key.endswith(_state.LAYOUT_SUFFIX)}
+
+
+def quantized_weights(paths: Iterable[str]) -> dict[str, QuantizedTensor]:
+    """On the meta device, by the name that the wide weight would have."""
+    keys: set[str] = set()
+    layouts: dict[str, Tensor] = {}
+    with torch.device("cpu"):  # from_pretrained has made meta the default
+        for path in paths:
+            file_keys, file_layouts = _keys_and_layouts(str(path))
+            keys.update(file_keys)
+            layouts.update(file_layouts)
+    for key in keys:
+        layout_key = key.removesuffix(".data") + _state.LAYOUT_SUFFIX
+        if key.endswith(".weight.data") and layout_key not in keys:
+            raise ValueError(f"state lacks {layout_key!r}")
+
+    # Unflattening checks the layouts and that every part is there. It reads no other tensor.
+    unread = torch.empty(0, device="meta")
+    state = _state.unflatten_state_dict(dict.fromkeys(keys, unread) | layouts)
+    weights = {}
+    for name, q in state.items():
+        if isinstance(q, QuantizedTensor):
+            wide = torch.empty(q.shape, dtype=q.dtype, device="meta")
+            weights[name] = quantize(wide, q.format, q.group_size, symmetric=q.offset is None)
+    return weights
