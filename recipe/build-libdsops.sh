@@ -9,8 +9,10 @@ if [[ ${target_platform} != linux-64 ]]; then
   exit 1
 fi
 
+runtime="${RECIPE_DIR}/recipe_gen_runtime"
+
 # The builder counts the machine's cores, whatever a container or a job may use of them.
-CPU_COUNT=$(bash "${RECIPE_DIR}/max-jobs.sh" "${CPU_COUNT:-1}" 1)
+CPU_COUNT=$(bash "${runtime}/max-jobs.sh" "${CPU_COUNT:-1}" 1)
 export CPU_COUNT MAX_JOBS="${MAX_JOBS:-${CPU_COUNT}}"
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-${MAX_JOBS}}"
 

@@ -61,7 +61,8 @@ outputs:
         - pytorch >=1.13
     test:
       files:
-        - op_test/
+        - runtime.json
+        - recipe_gen_runtime/
       requires:
         - pip
         - lz4  # [cuda_compiler_version != "None"]
@@ -70,7 +71,7 @@ outputs:
       imports:
         - dsops
       commands:
-        - python -m op_test {{ cuda_compiler_version }} --output dsops
+        - python -B recipe_gen_runtime test runtime.json {{ cuda_compiler_version }} --output dsops
         - pip check
         - dsops selftest
   - name: libdsops
@@ -99,13 +100,14 @@ outputs:
         - {{ pin_compatible('cuda-version', min_pin='x', max_pin='x') }}  # [cuda_compiler_version != "None"]
     test:
       files:
-        - op_test/
+        - runtime.json
+        - recipe_gen_runtime/
       requires:
         - python >=3.10
         - lz4  # [cuda_compiler_version != "None"]
         - zstandard  # [cuda_compiler_version != "None"]
       commands:
-        - python -m op_test {{ cuda_compiler_version }} --output libdsops
+        - python -B recipe_gen_runtime test runtime.json {{ cuda_compiler_version }} --output libdsops
         - test -f $PREFIX/include/dsops.h
 
 about:

@@ -78,6 +78,16 @@ def render(project, *flags):
     return recipe_gen("render", project, *flags)
 
 
+def runtime_command(recipe, command, python=sys.executable):
+    """The start of a command of the runtime that this recipe carries, as its scripts have it."""
+    data_file = [recipe / "runtime.json"] if command in ("test", "force") else []
+    return [python, "-B", recipe / "recipe_gen_runtime", command, *data_file]
+
+
+def runtime_data(recipe):
+    return json.loads((recipe / "runtime.json").read_text())
+
+
 def build_environment(project, cuda, **env):
     """Runs build.sh, with a `python` that prints its environment and arguments in place of pip."""
     python = project.with_name("python")

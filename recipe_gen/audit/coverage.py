@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
-from recipe_gen.carried.archs import Arch
-from recipe_gen.carried.op_test import coverage
-from recipe_gen.carried.op_test.units import Unit, names_in
 from recipe_gen.model import toolkits
 from recipe_gen.model.toolkits import AmdGpu
+from recipe_gen.runtime.archs import Arch
+from recipe_gen.runtime.gpucode import coverage
+from recipe_gen.runtime.gpucode.units import Unit, names_in
 
 NONE, PTX, NATIVE = "none", "PTX only", "native"
 WORST_FIRST = (NONE, PTX, NATIVE)

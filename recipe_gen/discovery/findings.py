@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from recipe_gen.carried.archs import Arch
 from recipe_gen.model import toolkits
+from recipe_gen.runtime.archs import Arch
 
 # Folders in the scratch folder.
 STAND_INS = "stand-ins"  # holds the toolkit and every other package

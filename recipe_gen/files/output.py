@@ -31,8 +31,8 @@ class Layout:
     starters: tuple[str, ...] = ()
     # Files that one render writes and the next may not.
     occasional: tuple[str, ...] = ()
-    # Folders that hold copies of recipe_gen.carried's modules.
-    carried: tuple[str, ...] = ()
+    # Where the releases that recorded no hashes put their copies of the runtime.
+    released_folders: tuple[str, ...] = ()
 
 
 def _current(path: Path) -> bytes | None:

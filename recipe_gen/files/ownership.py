@@ -94,7 +94,10 @@ def _hash(text: str) -> str:
 
 @functools.cache
 def _released_hashes() -> dict[str, list[str]]:
-    """The carried modules as the releases that recorded no hashes wrote them."""
+    """The carried modules as the releases that recorded no hashes wrote them.
+
+    Their data files differ from project to project, so those are listed with no hash.
+    """
     return dict(json.loads(resources.files(__package__).joinpath("released.json").read_bytes()))
 
 
@@ -111,11 +114,11 @@ def _earlier_files(folder: Path, layout: Layout, record: Record) -> Iterator[str
     if record.hashes is not None:
         yield from record.hashes
         return
-    for carried in layout.carried:
-        for path in sorted((folder / carried).glob("*.*")):
-            name = f"{carried}/{path.name}"
-            if path.is_file() and _is_released_module(name, output.read(path) or ""):
-                yield name
+    for released_folder in layout.released_folders:
+        for path in sorted((folder / released_folder).glob("*.*")):
+            is_known = f"{path.parent.name}/{path.name}" in _released_hashes()
+            if is_known and output.is_generated(output.read(path)):
+                yield f"{released_folder}/{path.name}"
 
 
 def _is_up_to_date(name: str, on_disk: str | None, wanted: str | None) -> bool:
@@ -159,7 +162,7 @@ def compare(
                 result.kept[path] = content
         else:
             result.changes[path] = content
-            if not output.is_generated(on_disk):
+            if name not in recorded and not output.is_generated(on_disk):
                 result.handwritten.append(path)
             elif record.hashes is None:
                 result.unrecorded.append(path)

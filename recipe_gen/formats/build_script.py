@@ -11,6 +11,7 @@ from recipe_gen.formats.selectors import BASH
 from recipe_gen.model import conditions, environment
 from recipe_gen.model.conditions import NEVER, Entry
 from recipe_gen.model.plan import Plan, Script
+from recipe_gen.model.runtime_package import DATA_FILE, FOLDER, INSTALLED_FOLDER
 from recipe_gen.model.variant import Variant
 
 
@@ -43,7 +44,7 @@ def _stop(*message: str) -> list[str]:
 
 
 def _python(script: Script) -> str:
-    """The one that runs what the recipe carries."""
+    """The one that runs recipe-gen-runtime."""
     return '"${PYTHON}"' if script.build.python else "python"
 
 
@@ -54,7 +55,7 @@ def _torchs_archs(plan: Plan, script: Script) -> list[str]:
     archs = '"${CF_TORCH_CUDA_ARCH_LIST:?is set by the CUDA builds of libtorch, from 2.10 on}"'
     return [
         f"archs={archs}",
-        f'lists=$(PYTHONPATH="${{RECIPE_DIR}}" {_python(script)} -B -m op_test.declare \\',
+        f'lists=$({_python(script)} -B "${{runtime}}" record-archs \\',
         f'  {script.package} "${{archs}}" {shlex.join(options)}'.rstrip() + ")",
         'eval "${lists}"',
     ]
@@ -119,7 +120,7 @@ def _choice(plan: Plan, script: Script) -> list[str]:
     for label, variant in sorted(plan.variants.items(), key=lambda pair: not pair[1].jetson):
         ending = f"/{variant.platform}" * bool(platforms[1:])
         ending += "/tegra" if variant.jetson else "/*" * plan.has_jetson
-        lines = [f"variant={label}"] * bool(plan.forcing) + _branch(plan, script, variant)
+        lines = [f"variant={label}"] * plan.is_forced + _branch(plan, script, variant)
         branches.append(([pattern + ending for pattern in _releases(variant)], lines))
     keys = ", ".join(dict.fromkeys(variant.key for variant in variants))
     otherwise = _stop(
@@ -176,10 +177,12 @@ def _commands(script: Script) -> list[Entry]:
 
 def _steps(plan: Plan, script: Script) -> list[str]:
     lines = list(_guarded(_commands(script)))
-    if not plan.forcing:
+    if not plan.is_forced:
         return lines
-    note = "# The project's own build would not follow these settings. See forcing/__init__.py."
-    launcher = f'{_python(script)} -B "${{RECIPE_DIR}}/forcing" "${{variant}}"'
+    note = "# The project's own build would not follow these settings, so they are forced on it."
+    launcher = (
+        f'{_python(script)} -B "${{runtime}}" force "${{RECIPE_DIR}}/{DATA_FILE}" "${{variant}}"'
+    )
     if len(lines) == 1 and not script.build.install:
         return [note, f"{launcher} \\", f"  {lines[0]}"]
     function = ["steps() {", *_indented(lines), "}", "export -f steps", "export target_platform"]
@@ -189,8 +192,14 @@ def _steps(plan: Plan, script: Script) -> list[str]:
 _START = ["#!/usr/bin/env bash", f"# {NOTICE}", "set -euo pipefail", ""]
 
 
+def _runtime_folder(plan: Plan) -> str:
+    if plan.runtime.is_carried:
+        return f'runtime="${{RECIPE_DIR}}/{FOLDER}"'
+    return f'runtime="${{BUILD_PREFIX}}/{INSTALLED_FOLDER}"'
+
+
 def _job_count(plan: Plan) -> list[str]:
-    count = f'bash "${{RECIPE_DIR}}/{jobs.FILE_NAME}" "${{CPU_COUNT:-1}}" {jobs.gib_per_job(plan)}'
+    count = f'bash "${{runtime}}/max-jobs.sh" "${{CPU_COUNT:-1}}" {jobs.gib_per_job(plan)}'
     return [
         "# The builder counts the machine's cores, whatever a container or a job may use of them.",
         f"CPU_COUNT=$({count})",
@@ -205,6 +214,8 @@ def text(plan: Plan, script: Script) -> str:
     lines = [
         *_START,
         *_guards(plan),
+        _runtime_folder(plan),
+        "",
         *_job_count(plan),
         *_choice(plan, script),
         *cuda_license.bash_lines(plan),
@@ -225,7 +236,7 @@ def for_debian(plan: Plan) -> str:
     """`build-variant KEY PACKAGE` builds one variant, and installs it in that package's folder."""
     (script,) = plan.scripts
     folder = escaped(plan.manifest.sources[0].subdirectory)
-    forced = 'python3 -B debian/forcing "$1" ' if plan.forcing else ""
+    forced = f'python3 -B debian/{FOLDER} force debian/{DATA_FILE} "$1" ' if plan.is_forced else ""
     branches = [([key], _branch(plan, script, variant)) for key, variant in plan.variants.items()]
     otherwise = _stop(f"There is no variant '$1'. There are {', '.join(plan.variants)}.")
     values = (entry.value for variant in plan.variants.values() for _, entry in variant.env)

@@ -1,14 +1,6 @@
 """How many compilers a build script lets run at once."""
 
-from importlib import resources
-
 from recipe_gen.model.plan import Plan
-
-FILE_NAME = "max-jobs.sh"
-
-
-def script() -> str:
-    return resources.files(__package__).joinpath("max_jobs.sh").read_text("utf-8")
 
 
 def gib_per_job(plan: Plan) -> int:

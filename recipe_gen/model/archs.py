@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from recipe_gen.carried import archs
-from recipe_gen.carried.archs import Arch, ArchList
 from recipe_gen.errors import InputError
+from recipe_gen.runtime import archs
+from recipe_gen.runtime.archs import Arch, ArchList
 
 AMD = re.compile(r"gfx(\d{2,3}[\da-f]|\d+(-\d)?-generic)(:(xnack|sramecc)[+-])*", re.ASCII)
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from recipe_gen.carried.forcing import linkage_flags
 from recipe_gen.model import toolkits, windows
 from recipe_gen.model.conditions import ALWAYS, NEVER, Entry
 from recipe_gen.model.entries import Expand
 from recipe_gen.model.manifest import Floors, Module, Switches
 from recipe_gen.model.toolkits import release
 from recipe_gen.model.variant import Variant
+from recipe_gen.runtime.toolchain.context import linkage_flags
 
 
 def arch_lists(switches: Switches, variant: Variant) -> dict[str, str]:
@@ -49,7 +49,7 @@ def keeps_floor(floors: Floors, modules: Sequence[Module]) -> bool:
 def forcing(
     parts: Sequence[str], switches: Switches, variant: Variant, keep_floor: bool
 ) -> dict[str, Any]:
-    """The settings that recipe_gen.carried.forcing reads."""
+    """The settings that recipe_gen.runtime.toolchain reads."""
     cuda, archs = variant.key if variant.toolkit else None, variant.archs
     standards: dict[int, tuple[int, int]] = {}
     for torch in toolkits.torches():

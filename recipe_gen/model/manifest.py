@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from recipe_gen.carried import archs
 from recipe_gen.model import conditions, entries
 from recipe_gen.model.conditions import ALWAYS, Entry
 from recipe_gen.model.entries import Check, like
 from recipe_gen.model.toolkits import DEFAULT_CUDAS, DEFAULT_PYTHON
+from recipe_gen.runtime import archs
 from recipe_gen.urls import Url
 
 FILE_NAME = "recipe-gen.toml"
@@ -158,6 +158,12 @@ class Build(Table):
         return self
 
 
+class MainBuild(Build):
+    """[build], which also has the keys that hold for every output."""
+
+    runtime: Literal["carried", "required"] = "carried"
+
+
 class Matrix(Table):
     cuda: Annotated[list[str], Field(min_length=1)] = ["none", *DEFAULT_CUDAS]
     python: Annotated[list[str], Field(min_length=1)] = [DEFAULT_PYTHON]
@@ -300,7 +306,7 @@ class Manifest(Table):
     package: Package
     sources: Annotated[list[Source], Field(alias="source", min_length=1), BeforeValidator(_listed)]
     requirements: Requirements = Field(default_factory=Requirements.model_construct)
-    build: Build = Field(default_factory=Build.model_construct)
+    build: MainBuild = Field(default_factory=MainBuild.model_construct)
     matrix: Matrix = Field(default_factory=Matrix.model_construct)
     floors: Floors = Field(default_factory=Floors.model_construct)
     switches: Switches = Field(default_factory=Switches.model_construct)
@@ -326,6 +332,9 @@ class Manifest(Table):
         """The package itself comes first."""
         own = {"requirements": self.requirements, "build": self.build, "test": self.test}
         return [Output.model_construct(None, name=self.package.name, **own), *self.outputs]
+
+    def with_runtime(self, runtime: Literal["carried", "required"]) -> "Manifest":
+        return self.model_copy(update={"build": self.build.model_copy(update={"runtime": runtime})})
 
     @property
     def links_torch(self) -> bool:

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recipe_gen.carried.archs import Arch
 from recipe_gen.errors import InputError
 from recipe_gen.model import archs, environment, modules, targets, toolkits, windows
 from recipe_gen.model.conditions import ALWAYS, any_of
 from recipe_gen.model.manifest import Floors, Manifest, Matrix, PerVariant
 from recipe_gen.model.toolkits import Toolkit, Torch, release, short, toolkit_named
 from recipe_gen.model.variant import Variant
+from recipe_gen.runtime.archs import Arch
 
 FOLLOW_TORCH = "torch"  # in place of an arch list
 _FOLLOWED_SINCE = (2, 10)  # conda-forge's first torch to set CF_TORCH_CUDA_ARCH_LIST

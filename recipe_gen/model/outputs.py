@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from recipe_gen.carried.op_test.promises import record_path
-from recipe_gen.model import bundling, carrying, manifest, requirements, windows
+from recipe_gen.model import bundling, manifest, requirements, runtime_package, runtime_use, windows
 from recipe_gen.model.conditions import (
     ALWAYS,
     CPU,
@@ -25,12 +24,27 @@ from recipe_gen.model.plan import Output, Script, Test
 from recipe_gen.model.requirements import IS_ABI3, unique
 from recipe_gen.model.toolkits import short
 from recipe_gen.model.variant import Variant
+from recipe_gen.runtime.op_test.promises import record_path
 
 
 def _script(project: Manifest, output: manifest.Output, name: str) -> Script:
     pointers = bundling.pointers(project) if output.name == project.package.name else []
     subdirectory, tools = project.sources[0].subdirectory, output.requirements.build
     return Script(name, output.build, subdirectory, pointers, tools, output.name)
+
+
+def _runtime_command(
+    project: Manifest, variants: Sequence[Variant], arguments: str, when: Condition = ALWAYS
+) -> list[Entry]:
+    """A test command that runs recipe-gen-runtime. `arguments` may hold Jinja."""
+    if project.build.runtime == "carried":
+        return [Entry(Jinja(f"python -B {runtime_package.FOLDER} {arguments}"), when)]
+    folder = runtime_package.INSTALLED_FOLDER
+    for_bash = Jinja(f'python -B "${{PREFIX}}/{folder}" {arguments}')
+    if not windows.is_among(variants):
+        return [Entry(for_bash, when)]
+    for_cmd = Jinja(f'python -B "%PREFIX%/{folder}" {arguments}')
+    return [Entry(for_bash, all_of(when, UNIX)), Entry(for_cmd, all_of(when, WIN))]
 
 
 def _op_test(
@@ -49,9 +63,10 @@ def _op_test(
     if any(variant.follows_torch for variant in variants):
         options += f" --record {built_as.name}"
     on_jetson = JETSON if any(variant.jetson for variant in variants) else NEVER
+    test = f"test {runtime_package.DATA_FILE} {label}"
     return [
-        Entry(Jinja(f"python -m op_test {label}{options}"), negated(on_jetson)),
-        Entry(Jinja(f"python -m op_test {label}/jetson{options}"), on_jetson),
+        *_runtime_command(project, variants, f"{test}{options}", negated(on_jetson)),
+        *_runtime_command(project, variants, f"{test}/jetson{options}", on_jetson),
     ]
 
 
@@ -61,20 +76,35 @@ def _test(
     built_as: manifest.Output | None,
     variants: Sequence[Variant],
 ) -> Test:
-    test, programs = output.test, carrying.programs(output)
-    ours = _op_test(project, output, built_as, variants) if built_as else []
-    has_python = bool(built_as and built_as.build.python)
-    needs = ["pip"] if has_python else [requirements.ANY_PYTHON] if ours else []
-    has_cuda = ours and any(variant.toolkit for variant in variants)
-    unpackers = [Entry(name, CUDA) for name in carrying.UNPACKERS] if has_cuda else []
-    files = ["op_test/"] if ours or programs else []
-    if has_python and test.pip_check:
-        check = " ".join(["python -m op_test.pip_check", *programs]) if programs else "pip check"
-        ours.append(Entry(check))
+    test, programs = output.test, runtime_use.programs(output)
+    op_test = _op_test(project, output, built_as, variants) if built_as else []
+    has_python = built_as is not None and built_as.build.python
+    commands = list(op_test)
+    needs: list[str | Entry] = []
+    files = []
+    if has_python:
+        needs.append("pip")
+    elif op_test:
+        needs.append(requirements.ANY_PYTHON)
+    if op_test:
+        files.append(runtime_package.DATA_FILE)
+        if any(variant.toolkit for variant in variants):
+            needs += [Entry(name, CUDA) for name in runtime_use.UNPACKERS]
+
+    uses_runtime = bool(op_test)
+    if has_python and test.pip_check and programs:
+        commands += _runtime_command(project, variants, f"pip-check {' '.join(programs)}")
+        uses_runtime = True
+    elif has_python and test.pip_check:
+        commands.append(Entry("pip check"))
+    if uses_runtime and project.build.runtime == "carried":
+        files.append(f"{runtime_package.FOLDER}/")
+    elif uses_runtime:
+        needs.append(runtime_package.REQUIREMENT)
     return Test(
-        requires=unique([*needs, *unpackers, *test.requires]),
+        requires=unique([*needs, *test.requires]),
         imports=test.imports,
-        commands=[*unique(ours), *test.commands],
+        commands=[*unique(commands), *test.commands],
         files=unique([*files, *test.files]),
         source_files=test.source_files,
     )

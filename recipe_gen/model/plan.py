@@ -58,13 +58,13 @@ class Output(NamedTuple):
         return not (self.script or self.files)
 
 
-class Carried(NamedTuple):
-    """A folder of recipe_gen.carried: the modules that are needed, and their data."""
+class Runtime(NamedTuple):
+    """What a recipe uses of recipe-gen-runtime, and how it gets that."""
 
-    name: str
-    modules: list[str]
-    data_file: str | None = None
-    data: Mapping[str, Any] = {}
+    is_carried: bool  # or else it depends on the conda package
+    features: frozenset[str]  # see formats/runtime_files.py
+    op_test: Mapping[str, Any] | None  # what the op test expects
+    forcing: Mapping[str, Any] | None  # the forced toolchain's settings, by variant
 
 
 class Plan(NamedTuple):
@@ -77,8 +77,7 @@ class Plan(NamedTuple):
     only_version: str | None  # set if the source would stay as it is under a new version
     shared_build: Output | None  # set if outputs divide one build's files
     outputs: list[Output]
-    op_test: Carried
-    forcing: Carried | None
+    runtime: Runtime
     is_feedstock: bool
 
     @property
@@ -88,6 +87,10 @@ class Plan(NamedTuple):
     @property
     def has_windows(self) -> bool:
         return any(variant.is_windows for variant in self.variants.values())
+
+    @property
+    def is_forced(self) -> bool:
+        return self.runtime.forcing is not None
 
     @property
     def has_cuda(self) -> bool:

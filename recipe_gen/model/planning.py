@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recipe_gen.model import (
-    carrying,
     choices,
     conditions,
     matrix,
     outputs,
     review,
+    runtime_use,
     sources,
     toolkits,
 )
@@ -86,7 +86,6 @@ def resolve(manifest: Manifest, variants: list[Variant], place: Place) -> Plan:
         only_version=manifest.package.version if is_fixed else None,
         shared_build=shared_build,
         outputs=packages,
-        op_test=carrying.op_test(manifest, labelled),
-        forcing=carrying.forcing(manifest, labelled),
+        runtime=runtime_use.resolve(manifest, labelled),
         is_feedstock=place.is_feedstock,
     )

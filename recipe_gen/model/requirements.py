@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from recipe_gen.model import choices, cuda_arch, toolkits, windows
+from recipe_gen.model import choices, cuda_arch, runtime_package, toolkits, windows
 from recipe_gen.model.conditions import (
     CPU,
     CROSS,
@@ -86,6 +86,8 @@ def _of_a_build(
     found: dict[str, list[Any]] = {section: [] for section in SECTIONS}
     found["build"] = _compilers(variants)
     found["build"].append(Entry("sccache", LINUX if "fast" in manifest.forcing.parts else NEVER))
+    if manifest.build.runtime == "required":
+        found["build"].append(runtime_package.REQUIREMENT)
     if build.python:
         cross_python = Jinja("cross-python_{{ target_platform }}")
         found["build"] += [Entry("python", CROSS), Entry(cross_python, CROSS)]

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from recipe_gen.carried.archs import Arch, ArchList
 from recipe_gen.errors import InputError
 from recipe_gen.model import toolkits
 from recipe_gen.model.archs import arch_list
 from recipe_gen.model.toolkits import PLATFORMS, Toolkit, Torch
+from recipe_gen.runtime.archs import Arch, ArchList
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import tomli
 
-from recipe_gen.carried.archs import Arch
 from recipe_gen.errors import InputError
 from recipe_gen.model import archs
+from recipe_gen.runtime.archs import Arch
 
 PLATFORMS = ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64")
 # What a manifest means by saying nothing, so these never change.

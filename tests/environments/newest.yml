@@ -47,3 +47,4 @@ dependencies:
   - zstandard
   - pip:
       - iced-x86
+      - import-linter >=2.6

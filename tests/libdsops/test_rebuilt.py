@@ -80,7 +80,16 @@ def test_the_recipes_test_fails_when_an_op_is_removed(tree, change, tmp_path):
     def op_test():
         selftest(tree)
         shutil.copytree(tree / "build/lib", tmp_path / "lib", dirs_exist_ok=True)
-        command = (tmp_path / "bin/python", "-B", "-m", "op_test", "None", "--output", "libdsops")
+        command = (
+            tmp_path / "bin/python",
+            "-B",
+            "recipe_gen_runtime",
+            "test",
+            "runtime.json",
+            "None",
+            "--output",
+            "libdsops",
+        )
         return run(*command, cwd=tree / "recipe", check=False)
 
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)

@@ -12,7 +12,7 @@ import pytest
 from op_builder.build import build
 from op_builder.errors import BuildError
 from op_builder.sources import Source
-from recipe_gen.carried.op_test.fatbin import fatbins
+from recipe_gen.runtime.gpucode.fatbin import fatbins
 from support import HOSTILE, run
 
 KERNELS = [Source("shared/cpu.cpp", "shared/gpu.cu")]

@@ -8,7 +8,7 @@ import pytest
 from feedstocks import PICKS, picks
 from op_builder import sources
 from op_builder.build import CSRC
-from recipe_gen.carried.op_test.fatbin import fatbins
+from recipe_gen.runtime.gpucode.fatbin import fatbins
 from support import HOSTILE, ROOT, SELFTEST_PASSED, TINY, checkout, edit, recipe_gen, render, run_in
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from recipe_gen.audit.binaries.linking import Linking
-from recipe_gen.carried.op_test.units import Unit
+from recipe_gen.runtime.gpucode.units import Unit
 
 _CHUNK = 2**22
 _ONLY_WORDS = re.sub(rb"\W", b" ", bytes(range(256)))  # a table for bytes.translate

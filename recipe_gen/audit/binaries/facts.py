@@ -13,9 +13,9 @@ from recipe_gen.audit.binaries import containers, elf, file_lists, gpu, metadata
 from recipe_gen.audit.binaries.binary import Binary
 from recipe_gen.audit.binaries.file_lists import FileList
 from recipe_gen.audit.binaries.metadata import Metadata
-from recipe_gen.carried.op_test.fatbin import MissingDecompressorError
-from recipe_gen.carried.op_test.units import Unit
 from recipe_gen.errors import InputError
+from recipe_gen.runtime.gpucode.fatbin import MissingDecompressorError
+from recipe_gen.runtime.gpucode.units import Unit
 from recipe_gen.urls import hide_credentials
 
 _METADATA_MIB = 16

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from recipe_gen.audit.binaries import linking
-from recipe_gen.carried.archs import is_ptx
-from recipe_gen.carried.forcing import OWN_ARCHS
-from recipe_gen.carried.op_test import bundle, fatbin, kernels, units
-from recipe_gen.carried.op_test.kernels import Image
-from recipe_gen.carried.op_test.units import Unit
+from recipe_gen.runtime.archs import is_ptx
+from recipe_gen.runtime.gpucode import bundle, fatbin, kernels, units
+from recipe_gen.runtime.gpucode.kernels import Image
+from recipe_gen.runtime.gpucode.units import Unit
+from recipe_gen.runtime.toolchain.context import OWN_ARCHS
 
 LOOSE = re.compile(r"(?is).*\.(cubin|ptx|fatbin|hsaco|co)")
 _MAX_LOOSE = 2**28  # bytes of a cubin or PTX file that are read

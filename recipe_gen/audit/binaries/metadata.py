@@ -11,9 +11,10 @@ from packaging.utils import canonicalize_name
 
 from recipe_gen.audit.binaries import needs
 from recipe_gen.audit.binaries.needs import Need
+from recipe_gen.files.output import MARK
 
 FILES = re.compile(
-    r"info/(index|hash_input|(recipe(/parent)?|test)/op_test/expected)\.json"
+    r"info/(index|hash_input|(recipe(/parent)?|test)/(runtime|op_test/expected))\.json"
     r"|share/recipe-gen/[^/]+\.archs"
     r"|[^/]+\.dist-info/(METADATA|WHEEL)|DEBIAN/control"
 )
@@ -131,6 +132,16 @@ def _claim(label: str, depends: Needs) -> str | None:
     return next((f"its need of {name}" for name in depends if _GPU_NEEDS.fullmatch(name)), None)
 
 
+def _op_test_expectations(texts: Mapping[str, str]) -> Any:
+    """What the recipe's op test requires, if recipe-gen rendered the recipe."""
+    for name, text in texts.items():
+        if name.endswith("/runtime.json") and MARK in text:
+            return dict(json.loads(text)).get("op_test", {})
+        if name.endswith("/expected.json"):  # as packages from before runtime.json have it
+            return json.loads(text)
+    return {}
+
+
 def _conda(texts: Mapping[str, str]) -> Metadata:
     index = json.loads(texts["info/index.json"])
     depends = _by_name(map(needs.of_conda, index.get("depends", [])))
@@ -140,7 +151,6 @@ def _conda(texts: Mapping[str, str]) -> Metadata:
     title = f"{index['name']} {index['version']} {index['build']}"
     cuda = json.loads(texts.get("info/hash_input.json", "{}")).get("cuda_compiler_version")
     claim = f"its variant, CUDA {cuda}" if cuda not in (None, "None") else None
-    expected = next((text for name, text in texts.items() if name.endswith("expected.json")), "{}")
     claim = claim or _claim(index["build"], depends)
     return Metadata(
         "conda",
@@ -148,7 +158,7 @@ def _conda(texts: Mapping[str, str]) -> Metadata:
         depends,
         claim,
         cuda and str(cuda),
-        json.loads(expected),
+        _op_test_expectations(texts),
         machines=_machines(str(index.get("subdir", ""))),
         glibc=_needed_glibc(depends, "__glibc"),
         python=_conda_python(index, depends),

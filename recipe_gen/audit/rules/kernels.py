@@ -8,13 +8,13 @@ from recipe_gen.audit.binaries.binary import Binary
 from recipe_gen.audit.binaries.facts import Package
 from recipe_gen.audit.finding import Finding, Unchecked, some
 from recipe_gen.audit.promises import Promises, dispatched
-from recipe_gen.carried.archs import is_ptx
-from recipe_gen.carried.op_test import coverage as judge
-from recipe_gen.carried.op_test import names
-from recipe_gen.carried.op_test.checks import USES_CUDA
-from recipe_gen.carried.op_test.coverage import Gap
-from recipe_gen.carried.op_test.promises import narrowed
-from recipe_gen.carried.op_test.units import Unit
+from recipe_gen.runtime.archs import is_ptx
+from recipe_gen.runtime.gpucode import coverage as judge
+from recipe_gen.runtime.gpucode import names
+from recipe_gen.runtime.gpucode.coverage import Gap
+from recipe_gen.runtime.gpucode.units import Unit
+from recipe_gen.runtime.op_test.checks import USES_CUDA
+from recipe_gen.runtime.op_test.promises import narrowed
 
 CPU_BUILD = "Everyone with a GPU: the ops fail, or quietly run on the CPU."
 FORCE_CUDA = "Set the project's switch for a GPU build. `recipe-gen init` finds it."

@@ -8,9 +8,9 @@ from recipe_gen.audit import coverage
 from recipe_gen.audit.binaries.facts import Package
 from recipe_gen.audit.finding import Finding, some
 from recipe_gen.audit.promises import Promises
-from recipe_gen.carried.op_test import names
-from recipe_gen.carried.op_test.units import Unit
 from recipe_gen.model import toolkits
+from recipe_gen.runtime.gpucode import names
+from recipe_gen.runtime.gpucode.units import Unit
 
 _CURE = "Compare the two builds' arch lists and switches. If it is meant, waive it."
 _NATIVE_TYPES = {"f": "fp32", "d": "fp64", "a": "int8"}  # as they are mangled

@@ -17,8 +17,8 @@ from recipe_gen.building.exec import installs
 from recipe_gen.building.exec.command_line import CommandLine
 from recipe_gen.building.exec.installs import Install, Installed
 from recipe_gen.building.exec.outputs import Written
-from recipe_gen.carried.op_test import bundle, fatbin
-from recipe_gen.carried.op_test.units import Unit
+from recipe_gen.runtime.gpucode import bundle, fatbin
+from recipe_gen.runtime.gpucode.units import Unit
 
 _MAX_METADATA = 2**20  # bytes that are searched for requirements
 

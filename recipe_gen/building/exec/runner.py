@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import json
 import os
 import re
 import shutil
@@ -15,15 +16,10 @@ from pathlib import Path
 
 from recipe_gen.building.exec import wheels
 from recipe_gen.building.exec.command_line import CommandLine
-from recipe_gen.carried.forcing import KEEP_VARIABLE
-from recipe_gen.carried.forcing.compilers import find_nvcc
-from recipe_gen.carried.forcing.rocm import find_hipcc
 from recipe_gen.errors import InputError
-from recipe_gen.files import output
-from recipe_gen.formats import carried
+from recipe_gen.formats import runtime_files
 from recipe_gen.model import (
     archs,
-    carrying,
     environment,
     loading,
     manifest,
@@ -37,6 +33,9 @@ from recipe_gen.model.entries import Expand
 from recipe_gen.model.manifest import Floors, Module, Switches, Waiver
 from recipe_gen.model.toolkits import Toolkit, Torch
 from recipe_gen.model.variant import Variant
+from recipe_gen.runtime.toolchain.compilers import find_nvcc
+from recipe_gen.runtime.toolchain.context import KEEP_VARIABLE
+from recipe_gen.runtime.toolchain.rocm import find_hipcc
 from recipe_gen.urls import hide_credentials
 
 _PLATFORM = "linux-aarch64" if os.uname().machine == "aarch64" else "linux-64"
@@ -226,12 +225,12 @@ def run(request: Request) -> int:
             print(f"From NVIDIA's wheels: {', '.join(libraries)}", file=sys.stderr)
     parts = [*manifest.FORCING_PARTS, "fast"] if request.fast else list(manifest.FORCING_PARTS)
     settings = environment.forcing(parts, switches, variant, project.keep_floor)
-    forcing = carrying.forcing_folder(parts, {variant.key: settings}, bool(variant.amd_archs))
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as scratch:
-        # The very files that a recipe carries, run as its build script runs them.
-        files = carried.files(forcing, scratch)
-        output.replace({Path(name): text.encode() for name, text in files.items()})
-        launcher = [sys.executable, "-B", f"{scratch}/forcing", variant.key]
+        # The same code as in a recipe, run as a build script runs it.
+        data_file = Path(scratch, "runtime.json")
+        data_file.write_text(json.dumps({"forcing": {variant.key: settings}}), encoding="utf-8")
+        launcher = [sys.executable, "-B", str(runtime_files.SOURCE), "force"]
+        launcher += [str(data_file), variant.key]
         start, linked = Path(scratch).stat().st_mtime_ns, Path(scratch, "linked")
         if request.audit:
             env[KEEP_VARIABLE] = str(linked)

@@ -19,9 +19,9 @@ from recipe_gen.audit.rules import calls, kernels
 from recipe_gen.building.exec.command_line import CommandLine
 from recipe_gen.building.exec.installs import Install
 from recipe_gen.building.exec.results import Results, may_hold_gpu_code
-from recipe_gen.carried.archs import Arch, is_ptx
-from recipe_gen.carried.op_test.units import Unit
 from recipe_gen.model.manifest import Waiver
+from recipe_gen.runtime.archs import Arch, is_ptx
+from recipe_gen.runtime.gpucode.units import Unit
 
 _OUR_FOLDER = re.compile(r"/recipe-gen-\d+/[\da-f]{16}\b")
 _MAX_TEXT = 2**20  # bytes of a wheel's file that are searched for that

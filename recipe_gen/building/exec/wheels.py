@@ -8,9 +8,10 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from recipe_gen.carried.forcing import digest, launch
-from recipe_gen.carried.forcing.compilers import toolkit_home
 from recipe_gen.model import toolkits
+from recipe_gen.runtime.toolchain import launch
+from recipe_gen.runtime.toolchain.compilers import toolkit_home
+from recipe_gen.runtime.toolchain.context import digest
 
 _INCLUDE_VARIABLES = ("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")  # searched after a build's own -I
 _SYSTEM_FOLDERS = ("/usr/include", f"/usr/include/{os.uname().machine}-linux-gnu")

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import recipe_gen
-from recipe_gen.carried.forcing.compilers import find_nvcc
 from recipe_gen.discovery.findings import STAND_INS, Limits, Settings
 from recipe_gen.discovery.sandbox import paths
 from recipe_gen.model import toolkits
+from recipe_gen.runtime.toolchain.compilers import find_nvcc
 
 ARCH = "86"  # one is quick, and no project's own list is just this one
 # No client can parse this proxy, so each fails before it opens a connection. CMake would retry for

@@ -2,10 +2,10 @@
 
 import re
 
-from recipe_gen.carried.archs import Arch, ArchList
 from recipe_gen.discovery.build_systems.trials import ARCHS, GPU, Stage, World
 from recipe_gen.discovery.findings import Extension, Findings, Outcome, Settings, joined
 from recipe_gen.model import targets, toolkits
+from recipe_gen.runtime.archs import Arch, ArchList
 
 _ASKED = {Arch.named(arch) for arch in ARCHS}
 _VARIABLE = re.compile(

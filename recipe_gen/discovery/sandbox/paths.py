@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import recipe_gen
-from recipe_gen.carried.forcing.compilers import find_nvcc, toolkit_home
+from recipe_gen.runtime.toolchain.compilers import find_nvcc, toolkit_home
 
 # They choose the toolchain. No other variable of the user's gets in.
 _VARIABLES = (

@@ -7,27 +7,28 @@ from recipe_gen.errors import InputError
 from recipe_gen.feedstock.adopt import document, faults, scripts, testing
 from recipe_gen.feedstock.adopt.document import File, Insertion, Recipe
 from recipe_gen.files import output, ownership, transaction
-from recipe_gen.formats import carried
-from recipe_gen.model import carrying, environment, manifest, toolkits
-from recipe_gen.model.plan import Carried
+from recipe_gen.formats import runtime_files
+from recipe_gen.model import environment, manifest, toolkits
+from recipe_gen.model.plan import Runtime
 from recipe_gen.model.variant import Variant
 
 _LAYOUT = output.Layout(
-    top=".", record="last-adopt.json", backup="recipe-gen-backup", carried=("op_test", "forcing")
+    top=".",
+    record="last-adopt.json",
+    backup="recipe-gen-backup",
+    released_folders=("op_test", "forcing"),
 )
 
 
-def _carried() -> dict[str, str]:
+def _runtime_files() -> dict[str, str]:
     """The arch list is the recipe's own, and reaches the wrappers when it is built."""
     parts, switches = manifest.FORCING_PARTS, manifest.Switches.model_construct()
     settings = environment.forcing(
         parts, switches, Variant("linux-64", toolkits.cpu_pinning()), keep_floor=True
     )
-    forcing = carrying.forcing_folder(parts, {"any": settings}, has_rocm=False)
-    forcing = forcing._replace(modules=[*forcing.modules, "activate.sh"])
-    op_test = Carried("op_test", [*carrying.CHECKS, "declare", "installed"])
-    files = {**carried.files(op_test, "."), **carried.files(forcing, ".")}
-    return {name.removeprefix("./"): text for name, text in files.items()}
+    features = {"activate", "forcing", "record_archs", "test_installed", *settings["parts"]}
+    runtime = Runtime(True, frozenset(features), op_test=None, forcing={"any": settings})
+    return runtime_files.files(runtime)
 
 
 def _edits(recipe: Recipe, found: list[list[scripts.Line]]) -> output.Changes:
@@ -74,7 +75,7 @@ def adopt(feedstock: Path, *, only_check: bool) -> bool:
         transaction.tidy(folder)
     edits = _edits(recipe, scripts.find(recipe))
     record = ownership.read_record(folder / _LAYOUT.record)
-    ours = ownership.compare(folder, _LAYOUT, record, _carried())
+    ours = ownership.compare(folder, _LAYOUT, record, _runtime_files())
     ownership.refuse_to_lose_work(folder, ours, cure="delete the file")
     print(output.diff(folder, edits), end="")
     if not only_check:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import tomli
 
-from recipe_gen.carried import archs
 from recipe_gen.feedstock.adopt import document, scripts
 from recipe_gen.feedstock.adopt.document import File, Recipe, child, items, pairs
 from recipe_gen.feedstock.adopt.scripts import Line
 from recipe_gen.feedstock.adopt.testing import NVCC
 from recipe_gen.model import toolkits
+from recipe_gen.runtime import archs
 
 _ZIPPED = {
     "c_stdlib_version",

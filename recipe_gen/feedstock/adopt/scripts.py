@@ -10,7 +10,7 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 from recipe_gen.feedstock.adopt import document
 from recipe_gen.feedstock.adopt.document import ON_CUDA, File, Insertion, Recipe, child, pairs
 
-ACTIVATION = "forcing/activate.sh"
+ACTIVATION = "recipe_gen_runtime/activate.sh"
 _PYTHON = r"""(?:\S*python[\d.]*|"?\$\{?PYTHON\}?"?|"?\$?\{\{ *PYTHON *\}\}"?)"""
 _BUILD = re.compile(
     r"""(?:^|&&|;|\bthen\b)\s*(?:\w+=(?:"[^"]*"|'[^']*'|\S*)\s+)*"""
@@ -116,7 +116,9 @@ def find(recipe: Recipe) -> list[list[Line]]:
     scripts = [list(_inline(recipe, node)) for node in nodes]
     named = " ".join(["build.sh", *map(recipe.source_of, nodes)])
     unseen = sorted(
-        path for path in folder.rglob("*.sh") if "forcing" not in path.relative_to(folder).parts
+        path
+        for path in folder.rglob("*.sh")
+        if "recipe_gen_runtime" not in path.relative_to(folder).parts
     )
     while path := next((path for path in unseen if _is_named(path, named)), None):
         unseen.remove(path)

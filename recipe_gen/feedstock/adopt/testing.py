@@ -6,14 +6,14 @@ from typing import Any
 
 from ruamel.yaml.nodes import SequenceNode
 
-from recipe_gen.carried.op_test.promises import record_path
 from recipe_gen.errors import InputError
 from recipe_gen.feedstock.adopt.document import ON_CUDA, Insertion, Recipe, child, items, pairs
-from recipe_gen.model.carrying import UNPACKERS
 from recipe_gen.model.requirements import ANY_PYTHON
+from recipe_gen.model.runtime_use import UNPACKERS
+from recipe_gen.runtime.op_test.promises import record_path
 
 NVCC = re.compile(r"""compiler\( *["']cuda["'] *\)""")
-_COMMAND = "python -m op_test.installed"
+_COMMAND = "python -B recipe_gen_runtime test-installed"
 
 
 def _name(recipe: Recipe, package: Any) -> str:
@@ -65,7 +65,7 @@ def _for_v1(recipe: Recipe, package: Any, command: str, needs: list[str]) -> Ite
         "  then:",
         "    files:",
         "      recipe:",
-        "        - op_test/",
+        "        - recipe_gen_runtime/",
         "    requirements:",
         "      run:",
         *(f"        - {name}" for name in needs),
@@ -79,7 +79,7 @@ def _for_v1(recipe: Recipe, package: Any, command: str, needs: list[str]) -> Ite
 
 
 def _for_meta(recipe: Recipe, package: Any, command: str, needs: list[str]) -> Iterator[Insertion]:
-    wanted = {"files": ["op_test/"], "requires": needs, "commands": [command]}
+    wanted = {"files": ["recipe_gen_runtime/"], "requires": needs, "commands": [command]}
     lines = {key: [f"- {item}  # [{ON_CUDA}]" for item in own] for key, own in wanted.items()}
     if (test := child(package, "test")) is not None and test.value:
         yield from (_to_list(recipe, test, key, own) for key, own in lines.items())

@@ -17,6 +17,7 @@ from recipe_gen.formats.conda.batch_text import (
 from recipe_gen.model import environment, requirements
 from recipe_gen.model.conditions import Entry
 from recipe_gen.model.plan import Plan, Script
+from recipe_gen.model.runtime_package import DATA_FILE, FOLDER
 from recipe_gen.model.variant import Variant
 
 # A crash gives a negative code, which `if errorlevel 1` would let pass.
@@ -65,18 +66,22 @@ def _guards(plan: Plan) -> Iterator[str]:
     yield _stop("not defined variant", f"{message} {again}")
 
 
+def _runtime(plan: Plan, script: Script) -> str:
+    """The start of a command that runs recipe-gen-runtime."""
+    parent = "%RECIPE_DIR%" if plan.runtime.is_carried else "%BUILD_PREFIX%\\share"
+    return f'{_python(script)} -B "{parent}\\{FOLDER}"'
+
+
 def _torchs_archs(plan: Plan, script: Script) -> Iterator[str]:
     floor, samples = plan.manifest.floors.arch, plan.manifest.switches.arch_lists
     options = [f"--floor {argument('', floor)}"] if floor else []
     options += [f'--like {name} "{sample}"' for name, sample in samples.items()]
-    declare = f'-B -m op_test.declare {script.package} "%CF_TORCH_CUDA_ARCH_LIST%" --batch'
+    declare = f'record-archs {script.package} "%CF_TORCH_CUDA_ARCH_LIST%" --batch'
     yield _stop(
         "not defined CF_TORCH_CUDA_ARCH_LIST", "This libtorch sets no CF_TORCH_CUDA_ARCH_LIST."
     )
-    yield 'pushd "%RECIPE_DIR%"'
-    yield " ".join([_python(script), declare, *options, '>"%SRC_DIR%\\arch-lists.bat"'])
+    yield " ".join([_runtime(plan, script), declare, *options, '>"%SRC_DIR%\\arch-lists.bat"'])
     yield _STOP_ON_ERROR
-    yield "popd"
     yield 'call "%SRC_DIR%\\arch-lists.bat"'
 
 
@@ -151,15 +156,15 @@ def _steps(script: Script) -> Iterator[str]:
 def files(plan: Plan, script: Script, name: str) -> dict[str, str]:
     """By name. Steps that the forced toolchain runs as one command get a file of their own."""
     plan, steps, others = plan.only(is_windows=True), list(_steps(script)), {}
-    if plan.forcing:
+    if plan.is_forced:
         note = (
-            "rem The project's own build would not follow these settings. See forcing/__init__.py."
+            "rem The project's own build would not follow these settings, so they are forced on it."
         )
         command = steps[0]
         if script.build.install or steps[1:] != [_STOP_ON_ERROR]:
             others[f"{script.name}-steps.bat"] = [*_START, *steps]
             command = f'cmd /d /c call "%RECIPE_DIR%\\{script.name}-steps.bat"'
-        launcher = f'{_python(script)} -B "%RECIPE_DIR%\\forcing" %variant%'
+        launcher = f'{_runtime(plan, script)} force "%RECIPE_DIR%\\{DATA_FILE}" %variant%'
         steps = [note, f"{launcher} {command}", _STOP_ON_ERROR]
     own = [*_START, *_guards(plan), *_environment(plan, script), *steps]
     return {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from recipe_gen.errors import InputError
 from recipe_gen.files.output import Layout, is_generated
-from recipe_gen.formats import build_script, carried, jobs
+from recipe_gen.formats import build_script, runtime_files
 from recipe_gen.formats.conda import batch_script, forge_config, meta, pinning, v1, variant_keys
 from recipe_gen.formats.format import Format, Reader
 from recipe_gen.model import matrix, windows
@@ -22,7 +22,6 @@ def _scripts(plan: Plan, tool: str) -> dict[str, str]:
     for script in plan.scripts:
         if plan.only(is_windows=False).variants:
             files[f"{script.name}.sh"] = build_script.text(plan, script)
-            files[jobs.FILE_NAME] = jobs.script()
         if plan.has_windows:
             is_default = tool == "conda-build" and script.name == "build"
             files |= batch_script.files(
@@ -45,8 +44,7 @@ def _common(plan: Plan, tool: str, read: Reader) -> dict[str, str]:
     _refuse_leftovers(plan, tool, read, scripts)
     files = {
         **scripts,
-        **carried.files(plan.op_test, "recipe"),
-        **carried.files(plan.forcing, "recipe"),
+        **{f"recipe/{name}": text for name, text in runtime_files.files(plan.runtime).items()},
         **variant_keys.files(plan, read(variant_keys.FILE_NAME)),
         forge_config.FILE_NAME: forge_config.text(plan, tool, read(forge_config.FILE_NAME)),
     }
@@ -110,10 +108,9 @@ _LAYOUT = Layout(
         "recipe/build.sh",
         "recipe/build.bat",
         "recipe/bld.bat",
-        "recipe/forcing/settings.json",
         LOCAL_PINNING,
     ),
-    carried=("recipe/op_test", "recipe/forcing"),
+    released_folders=("recipe/op_test", "recipe/forcing"),
 )
 # conda-forge has no ROCm torch to build a ROCm variant for.
 META = Format(_LAYOUT, matrix.cpu_and_cuda, _for_conda_build, _summary, RECIPES["meta"])

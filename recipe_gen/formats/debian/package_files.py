@@ -10,14 +10,15 @@ from pathlib import Path
 
 from recipe_gen.errors import InputError
 from recipe_gen.files.output import MARK, NOTICE, Layout, is_generated
-from recipe_gen.formats import build_script, carried, jobs
+from recipe_gen.formats import build_script, jobs, runtime_files
 from recipe_gen.formats.debian import control
 from recipe_gen.formats.format import Format, Reader
 from recipe_gen.model import bundling, debian_variants
-from recipe_gen.model.carrying import UNPACKERS
+from recipe_gen.model.runtime_use import UNPACKERS
 from recipe_gen.model.conditions import ALWAYS, NEVER, Entry
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.plan import Plan
+from recipe_gen.model.runtime_package import DATA_FILE, FOLDER
 from recipe_gen.model.variant import Variant
 
 # Debian has these texts in /usr/share/common-licenses, and a package must not repeat them.
@@ -79,7 +80,12 @@ def _copyright(manifest: Manifest) -> str:
         "Copyright": f"The {package.name} authors",
         "License": f"{licence}\n The full text is in {where}.",
     }
-    return control.paragraph(header) + "\n" + control.paragraph(everything)
+    runtime = {
+        "Files": f"debian/{FOLDER}/*",
+        "Copyright": "The recipe-gen authors",
+        "License": f"Expat\n The full text is in debian/{FOLDER}/LICENSE.",
+    }
+    return "\n".join([control.paragraph(header), control.paragraph(everything), control.paragraph(runtime)])
 
 
 def _make(*words: str) -> str:
@@ -116,7 +122,7 @@ def _rules(plan: Plan) -> str:
         "export DEB_BUILD_MAINT_OPTIONS = hardening=+all optimize=-lto",
         "include /usr/share/dpkg/buildopts.mk",
         "CPUS = $(or $(DEB_BUILD_OPTION_PARALLEL),1)",
-        f"JOBS := $(shell bash debian/{jobs.FILE_NAME} $(CPUS) {jobs.gib_per_job(plan)})",
+        f"JOBS := $(shell bash debian/{FOLDER}/max-jobs.sh $(CPUS) {jobs.gib_per_job(plan)})",
         "export MAX_JOBS ?= $(JOBS)",
         "export CMAKE_BUILD_PARALLEL_LEVEL ?= $(MAX_JOBS)",
         "",
@@ -206,7 +212,7 @@ def _test_script(plan: Plan) -> str:
         'cd "$(dirname "$0")"  # away from the source, so that the installed package is tested',
         'python() { python3 "$@"; }',
         "",
-        'python -B -m op_test "$1"',
+        f'python -B ../{FOLDER} test ../{DATA_FILE} "$1"',
         *_test_lines(plan, plan.manifest.test.imports, "python -c 'import {}'"),
         *_test_lines(plan, plan.manifest.test.commands, "{}"),
     ]
@@ -223,11 +229,9 @@ def _files(plan: Plan, read: Reader) -> dict[str, str]:
         "debian/copyright": _copyright(manifest),
         _SOURCE_FORMAT: f"3.0 ({'native' if _is_native(manifest) else 'quilt'})\n",
         "debian/build-variant": build_script.for_debian(plan),
-        f"debian/{jobs.FILE_NAME}": jobs.script(),
         "debian/tests/control": _tests(plan),
         "debian/tests/ops": _test_script(plan),
-        **carried.files(plan.op_test, "debian/tests"),
-        **carried.files(plan.forcing, "debian"),
+        **{f"debian/{name}": text for name, text in runtime_files.files(plan.runtime).items()},
     }
     if any(control.base(plan, variant) for variant in plan.variants.values()):
         overlay = resources.files(__package__).joinpath("debian_overlay.sh")
@@ -250,18 +254,23 @@ def _summary(plan: Plan, folder: Path) -> Iterator[str]:
         yield "The maintainer is a placeholder. Set `debian.maintainer` in the manifest."
 
 
+def _adapted(manifest: Manifest) -> Manifest:
+    """Debian has no package of the runtime, and gets no separate package for an output."""
+    return bundling.bundled(manifest.with_runtime("carried"), "lib/python3/dist-packages")
+
+
 _LAYOUT = Layout(
     top="debian",
     record="debian/last-render.json",
     backup="debian/recipe-gen-backup",
     starters=(_CHANGELOG, "debian/copyright", _SOURCE_FORMAT),
-    occasional=("debian/overlay", "debian/forcing/settings.json"),
-    carried=("debian/tests/op_test", "debian/forcing"),
+    occasional=("debian/overlay",),
+    released_folders=("debian/tests/op_test", "debian/forcing"),
 )
 DEBIAN = Format(
     _LAYOUT,
     debian_variants.resolve,
     _files,
     _summary,
-    adapted=lambda manifest: bundling.bundled(manifest, "lib/python3/dist-packages"),
+    adapted=_adapted,
 )

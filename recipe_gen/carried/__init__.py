@@ -1,1 +1,0 @@
-"""What runs inside builds and their tests. Recipes carry it, so it uses the standard library."""

@@ -1,0 +1,1 @@
+"""Compiler command lines as typed values."""

@@ -1,0 +1,1 @@
+"""Makes the same build cheaper: the job scheduler, the cache and lean headers."""

@@ -1,0 +1,1 @@
+"""Makes a build follow its declared target, from outside: compiler wrappers and GPU probes."""
