@@ -1,7 +1,7 @@
 /* libdsops: quantizer and transformer kernels, with no Python and no torch.
  *
  * Each backend is a library with one function, which runs an op on named arguments. Link with
- * -ldsops_cpu, -ldsops_cuda or -ldsops_rocm. docs/libdsops.md lists the ops and their arguments.
+ * -ldsops_cpu, -ldsops_cuda or -ldsops_rocm. docs/reference/libdsops.md lists the ops.
  */
 #ifndef DSOPS_H
 #define DSOPS_H

@@ -1,6 +1,6 @@
 """Runs an installed DeepSpeed's prebuilt ops on a GPU, against plain torch.
 
-pytest tests/deepspeed_ops.py      # with no compiler on PATH; docs/deepspeed.md builds the wheel
+pytest tests/deepspeed_ops.py  # with no compiler on PATH; docs/guides/deepspeed.md builds the wheel
 """
 
 import copy

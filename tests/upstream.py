@@ -67,7 +67,7 @@ def provide(folder, conda_name, pypi_name):
 
 
 def build_deepspeed(folder, source):
-    """With the edits that docs/deepspeed.md gives."""
+    """With the edits that docs/guides/deepspeed.md gives."""
     provide(folder, "hjson-py", "hjson")
     recipe_gen("init", source, "-o", folder)
     fp6 = 'name = "deepspeed.inference.v2.kernelsinference_core_ops"'

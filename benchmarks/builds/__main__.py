@@ -1,6 +1,6 @@
 """python -m benchmarks.builds FOLDER [--only PROJECT...] [--runs RUN...] [--other-python PATH]
 
-It keeps each result in FOLDER, and goes on from there. docs/fast.md explains the runs.
+It keeps each result in FOLDER, and goes on from there. docs/reference/fast.md explains the runs.
 """
 
 import argparse

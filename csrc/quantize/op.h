@@ -1,4 +1,4 @@
-// Group-wise quantization: x is about code * scale + offset. docs/quantization.md has the
+// Group-wise quantization: x is about code * scale + offset. docs/reference/quantization.md has the
 // layout. These files are compiled without fused multiply-add, so all backends give the same bits.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""recipe-gen.toml: what the user wrote, checked. docs/manifest.md describes each key."""
+"""recipe-gen.toml: what the user wrote, checked. docs/reference/manifest.md describes each key."""
 
 import datetime
 from typing import Annotated, Any, Literal

@@ -65,7 +65,9 @@ def test_the_selftest_launches_every_op(monkeypatch):
 
 
 def test_the_manual_names_each_argument_of_each_forward_op():
-    rows = re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / "docs/libdsops.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(\w+)` \|(.*)", (ROOT / "docs/reference/libdsops.md").read_text(), re.M
+    )
     documented = {name: set(re.findall(r"`(\w+)`", row)) for name, row in rows if name in OPS}
     assert set(documented) == {name for name in KERNELS if not name.endswith("_backward")}
     for name, words in documented.items():

@@ -29,7 +29,9 @@ def test_the_sdist_builds_a_wheel(backend, tmp_path):
 
 @pytest.mark.slow
 def test_the_documented_dockerfile_builds_a_cuda_wheel_that_passes_its_audit(tmp_path):
-    (text,) = re.findall(r"```dockerfile\n(.*?)```", (ROOT / "docs/wheels.md").read_text(), re.S)
+    (text,) = re.findall(
+        r"```dockerfile\n(.*?)```", (ROOT / "docs/guides/wheels.md").read_text(), re.S
+    )
     steps = re.findall(r"^RUN (.*)", text.partition("WORKDIR")[2].replace("\\\n", ""), re.M)
     # conda's compilers link their own folder into the RPATH, which the image's do not.
     bare = ("env", "-u", "LDFLAGS", "CXX=/usr/bin/g++", "NVCC_PREPEND_FLAGS=", "ARCHS=9.0")

@@ -121,7 +121,9 @@ def test_names_stay_text(cli, sound, tmp_path):
 
 
 def test_every_rule_is_in_the_manual():
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("audit.md", "loading.md"))
+    manual = "".join(
+        (ROOT / "docs/reference" / page).read_text() for page in ("audit.md", "loading.md")
+    )
     assert [rule for rule in RULES if f"`{rule}`" not in manual] == []
 
 

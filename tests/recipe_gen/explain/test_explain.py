@@ -456,7 +456,7 @@ CAUSES = [cause.name for cause in causes.known()]
 def test_every_cause_is_tested_and_well_formed():
     tested = {"no-driver", *PROVOKED, *TYPED, *(cause for cause, _ in wordings() if cause)}
     assert sorted(CAUSES) == sorted(tested)
-    documented = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/explain.md").read_text()))
+    documented = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/reference/explain.md").read_text()))
     for cause in causes.known():
         assert cause.name in documented
         assert set(cause.missing) <= missing.KINDS

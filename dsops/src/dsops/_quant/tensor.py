@@ -1,4 +1,4 @@
-"""The quantized tensor, and how it is stored. docs/quantization.md describes the layout."""
+"""The quantized tensor, and how it is stored. docs/reference/quantization.md has the layout."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
