@@ -15,6 +15,16 @@ _SIMD_MACRO = re.compile(r"-D_*(AVX\w*|FMA_*|F16C_*|SS+E[34]\w*|SVE\w*)(=1)?")
 _YEARS = {"98": 0, "03": 3, "0x": 11, "11": 11, "1y": 14, "14": 14, "1z": 17, "17": 17}
 
 
+def is_native_flag(word: str) -> bool:
+    """Whether a flag, such as -march=native, makes the code depend on this machine's processor."""
+    return bool(_NATIVE.fullmatch(word.strip("\"'")))
+
+
+def find_native_flags(text: str) -> list[str]:
+    """Those flags anywhere in a text, such as a script or a line of a log."""
+    return _NATIVE.findall(text)
+
+
 def _host_flags(given: Option) -> list[str]:
     return re.split(r"[, ]", given.value) if given.name == "-Xcompiler" else ["".join(given.words)]
 
@@ -26,9 +36,7 @@ def host_isa(call: Sequence[Option]) -> tuple[list[Option], list[str]]:
     kept, changes = [], []
     for given in call:
         flags = _host_flags(given)
-        dropped = [
-            f for f in flags if _NATIVE.fullmatch(f.strip("\"'")) or _SIMD_MACRO.fullmatch(f)
-        ]
+        dropped = [f for f in flags if is_native_flag(f) or _SIMD_MACRO.fullmatch(f)]
         changes += [f"dropped {flag}" for flag in dropped]
         if not dropped:
             kept.append(given)
