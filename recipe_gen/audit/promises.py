@@ -13,7 +13,7 @@ from recipe_gen.audit.binaries.metadata import Metadata
 from recipe_gen.audit.declared import DeclaredModules
 from recipe_gen.errors import InputError
 from recipe_gen.model import archs, toolkits
-from recipe_gen.runtime.op_test import promises as op_test
+from recipe_gen.runtime.op_test import expectations as op_test
 from recipe_gen.urls import hide_credentials
 
 if TYPE_CHECKING:  # the manifest's model takes as long to load as a package does to read

@@ -24,7 +24,7 @@ from recipe_gen.model.plan import Output, Script, Test
 from recipe_gen.model.requirements import IS_ABI3, unique
 from recipe_gen.model.toolkits import short
 from recipe_gen.model.variant import Variant
-from recipe_gen.runtime.op_test.promises import record_path
+from recipe_gen.runtime.op_test.expectations import record_path
 
 
 def _script(project: Manifest, output: manifest.Output, name: str) -> Script:

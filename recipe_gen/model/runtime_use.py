@@ -7,7 +7,7 @@ from recipe_gen.model import environment, modules, requirements, windows
 from recipe_gen.model.manifest import Manifest, Module, Output
 from recipe_gen.model.plan import Runtime
 from recipe_gen.model.variant import Variant
-from recipe_gen.runtime.op_test.promises import RECORDED
+from recipe_gen.runtime.op_test.expectations import RECORDED
 
 UNPACKERS = ("lz4", "zstandard")  # with which the op test reads compressed kernels
 # conda has these as programs, with no Python metadata for `pip check` to find.

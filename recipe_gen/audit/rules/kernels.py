@@ -14,7 +14,7 @@ from recipe_gen.runtime.gpucode import names
 from recipe_gen.runtime.gpucode.coverage import Gap
 from recipe_gen.runtime.gpucode.units import Unit
 from recipe_gen.runtime.op_test.checks import USES_CUDA
-from recipe_gen.runtime.op_test.promises import narrowed
+from recipe_gen.runtime.op_test.expectations import narrowed
 
 CPU_BUILD = "Everyone with a GPU: the ops fail, or quietly run on the CPU."
 FORCE_CUDA = "Set the project's switch for a GPU build. `recipe-gen init` finds it."

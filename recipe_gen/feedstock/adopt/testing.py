@@ -10,7 +10,7 @@ from recipe_gen.errors import InputError
 from recipe_gen.feedstock.adopt.document import ON_CUDA, Insertion, Recipe, child, items, pairs
 from recipe_gen.model.requirements import ANY_PYTHON
 from recipe_gen.model.runtime_use import UNPACKERS
-from recipe_gen.runtime.op_test.promises import record_path
+from recipe_gen.runtime.op_test.expectations import record_path
 
 NVCC = re.compile(r"""compiler\( *["']cuda["'] *\)""")
 _COMMAND = "python -B recipe_gen_runtime test-installed"

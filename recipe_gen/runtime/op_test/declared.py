@@ -10,7 +10,7 @@ from importlib.machinery import ExtensionFileLoader, PathFinder
 from pathlib import Path
 from typing import Any
 
-from . import promises
+from . import expectations
 from .checks import USES_CUDA, missing_code, missing_functions
 
 
@@ -59,7 +59,7 @@ def check(module: dict[str, Any], targets: list[str], expected: dict[str, Any]) 
 def without_modules(expected: dict[str, Any], label: str) -> int:
     """The verdict for a package that has no module. A GPU variant must have one somewhere."""
     outputs = {module.get("output") for module in expected["modules"]}
-    owners = sorted(name for name in outputs if name and promises.modules(expected, label, name))
+    owners = sorted(name for name in outputs if name and expectations.modules(expected, label, name))
     if owners:
         print(f"Nothing was examined: the native modules are tested with {', '.join(owners)}.")
         return 0
@@ -79,18 +79,18 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--only", type=int, help="check one module, in this process")
     args = parser.parse_args(arguments)
     expected = json.loads(args.runtime_json.read_bytes())["op_test"]
-    if (label := promises.serving(expected["targets"], args.variant)) is None:
+    if (label := expectations.serving(expected["targets"], args.variant)) is None:
         sys.exit(f"This recipe has no variant for CUDA {args.variant!r}.")
-    modules, targets = promises.modules(expected, label, args.output), expected["targets"][label]
-    if targets == promises.RECORDED:
-        record = Path(sys.prefix, promises.record_path(args.record))
+    modules, targets = expectations.modules(expected, label, args.output), expected["targets"][label]
+    if targets == expectations.RECORDED:
+        record = Path(sys.prefix, expectations.record_path(args.record))
         if not record.is_file():
             sys.exit(f"FAILED: {record}, the arch list that the build followed, is not installed.")
         targets = record.read_text(encoding="utf-8")
 
     if args.only is not None:
         module = modules[args.only]
-        own = promises.narrowed(targets.split(), module.get("archs"))
+        own = expectations.narrowed(targets.split(), module.get("archs"))
         return check(module, own, expected)
 
     for name, reason in expected.get("left_out", {}).get(label, {}).items():

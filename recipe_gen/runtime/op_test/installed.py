@@ -19,7 +19,7 @@ from ..archs import Arch
 from ..gpucode import coverage, units
 from ..gpucode.fatbin import MissingDecompressorError
 from .checks import USES_CUDA, missing_code, missing_functions
-from .promises import record_path
+from .expectations import record_path
 
 _DRIVER = ("libcuda.so*", "libnvidia-*")  # which a runner lacks
 

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from ..archs import parse
-from .promises import record_path
+from .expectations import record_path
 
 
 def main(arguments: list[str]) -> int:
