@@ -8,7 +8,7 @@ import torch
 import benchmarks
 import dsops
 from benchmarks import cases, contenders, measure, report
-from dsops._core import install as _install
+from dsops._core import install
 
 SUITES = {
     "gpu": (cases.gpu, measure.gpu_clock),
@@ -21,9 +21,9 @@ SUITES = {
 
 
 def _title(suite: str) -> str:
-    where = f"{torch.get_num_threads()} threads, {_install.load('cpu').isa()}"
+    where = f"{torch.get_num_threads()} threads, {install.import_shim('cpu').isa()}"
     if suite != "cpu":
-        where = f"{torch.cuda.get_device_name()}, built with {_install.record()['toolkit']}"
+        where = f"{torch.cuda.get_device_name()}, built with {install.build_record().toolkit}"
     return f"dsops {dsops.__version__}, {where}, torch {torch.__version__}"
 
 

@@ -15,14 +15,13 @@ from hypothesis import strategies as st
 
 import dsops
 from dsops import _selftest
-from dsops._core import launch as _launch
-from dsops._core import plans as _plans
+from dsops._core import launch, plans, registry
 from dsops._core.registry import OPS
 from op_builder.build import CSRC
 from support import ROOT, run
 
 LIBRARY = Path(dsops.__file__).parent / "lib/libdsops_cpu.so.0"
-KERNELS = [name for name, op in OPS.items() if op.kernel == ""]
+KERNELS = [name for name, op in OPS.items() if op.has_kernel and op.kernel_name is None]
 
 
 def test_a_c_program_runs_a_norm_with_no_python(tmp_path):
@@ -45,7 +44,7 @@ def test_the_table_the_library_and_the_manifest_have_the_same_ops():
     assert declared["functions"] == [
         f"dsops_{name}_{{dtype}}" for name in sorted([*KERNELS, "adamw"])
     ]
-    assert declared["dtypes"] == list(_launch.DTYPES.values())
+    assert declared["dtypes"] == list(launch.DTYPES.values())
     with LIBRARY.open("rb") as file:
         symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
         exported = {symbol.name for symbol in symbols if symbol.name.startswith("dsops_")}
@@ -54,14 +53,20 @@ def test_the_table_the_library_and_the_manifest_have_the_same_ops():
 
 
 def test_the_selftest_launches_every_op(monkeypatch):
-    launched, real = set(), _plans._plan
-    monkeypatch.setattr(_plans, "scan", lambda args: None)
-    monkeypatch.setattr("dsops._core.registry.scan", lambda args: None)
-    monkeypatch.setattr(_plans, "_plan", lambda op, args: launched.add(op.name) or real(op, args))
+    launched, real_make_plan = set(), plans.make_plan
+
+    def recording_make_plan(op, args):
+        launched.add(op.name)
+        return real_make_plan(op, args)
+
+    # A call that cannot be scanned reuses no plan, so every launch makes one.
+    monkeypatch.setattr(plans, "scan", lambda args: None)
+    monkeypatch.setattr(registry, "scan", lambda args: None)
+    monkeypatch.setattr(plans, "make_plan", recording_make_plan)
     for label, check in _selftest.checks("cpu"):
         if "fp32, width 77" in label:
             check()
-    assert launched == {name for name, op in OPS.items() if op.kernel is not None}
+    assert launched == {name for name, op in OPS.items() if op.has_kernel}
 
 
 def test_the_manual_names_each_argument_of_each_forward_op():
@@ -72,8 +77,10 @@ def test_the_manual_names_each_argument_of_each_forward_op():
     assert set(documented) == {name for name in KERNELS if not name.endswith("_backward")}
     for name, words in documented.items():
         op = OPS[name]
-        passed = [a.name for a in (*op.arguments, *op.outputs) if getattr(a, "number", True)]
-        assert {*passed, *["scratch"] * bool(op.scratch)} <= words, name
+        passed = [a.name for a in (*op.arguments, *op.outputs) if getattr(a, "to_number", True)]
+        if op.scratch_size:
+            passed.append("scratch")
+        assert set(passed) <= words, name
 
 
 def structure(*fields):
@@ -96,7 +103,7 @@ Status = structure(("code", ctypes.c_int), ("message", ctypes.c_char * 252))
 
 
 def view(tensor, **changed):
-    _, dtype, shape, strides = _launch.view_of("", tensor)
+    _, dtype, shape, strides = launch.tensor_view("", tensor)
     fields = {"data": tensor.data_ptr(), "dtype": dtype, "ndim": len(shape)}
     fields |= {"shape": shape, "strides": strides} | changed
     for name in ("shape", "strides"):
@@ -155,8 +162,8 @@ X, TABLE = torch.ones(2, 3, 4, 8), torch.ones(3, 4)
 )
 def test_a_bad_argument_is_named_and_nothing_is_written(op, changed, message):
     y = torch.zeros_like(X)
-    code, said = call(op, **{"x": X, "y": y, **changed})
-    assert (code, said[: len(message)]) == (1, message)
+    code, error = call(op, **{"x": X, "y": y, **changed})
+    assert (code, error[: len(message)]) == (1, message)
     assert not y.any()
 
 

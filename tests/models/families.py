@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import dsops
-from dsops._core import plans as _plans
+from dsops._core import plans, registry
 
 COMMON = {
     "vocab_size": 211,
@@ -80,8 +80,14 @@ def assert_same(ours, theirs, tolerance=2e-4):
 
 def record_launches(monkeypatch):
     """A list that collects the names of the ops that reach a kernel."""
-    names, real = [], _plans._plan
-    monkeypatch.setattr(_plans, "scan", lambda args: None)
-    monkeypatch.setattr("dsops._core.registry.scan", lambda args: None)
-    monkeypatch.setattr(_plans, "_plan", lambda op, args: names.append(op.name) or real(op, args))
+    names, real_make_plan = [], plans.make_plan
+
+    def recording_make_plan(op, args):
+        names.append(op.name)
+        return real_make_plan(op, args)
+
+    # A call that cannot be scanned reuses no plan, so every launch makes one.
+    monkeypatch.setattr(plans, "scan", lambda args: None)
+    monkeypatch.setattr(registry, "scan", lambda args: None)
+    monkeypatch.setattr(plans, "make_plan", recording_make_plan)
     return names

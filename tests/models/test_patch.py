@@ -157,10 +157,10 @@ def test_an_unknown_variant_is_left_with_a_reason(name, variant):
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda f: lambda self, x, **given: f(self, x, **given) * 0.5,
-        lambda f: lambda self, x, **given: f(self, x, **given | {"attention_mask": None}),
+        lambda f: lambda self, x, **kwargs: f(self, x, **kwargs) * 0.5,
+        lambda f: lambda self, x, **kwargs: f(self, x, **kwargs | {"attention_mask": None}),
         lambda f: (
-            lambda self, x, skip=False, **given: x if skip else f(self, x, skip=skip, **given)
+            lambda self, x, skip=False, **kwargs: x if skip else f(self, x, skip=skip, **kwargs)
         ),
     ],
     ids=["a factor", "another mask", "a switch"],
@@ -235,16 +235,16 @@ def test_an_mlp_keeps_two_wide_tensors_and_not_four():
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2"])
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 def test_autocast(family, weights, device):
-    found = []
+    outcomes = []
     for model in pair(family, device, weights):
         model.forward = torch.autocast(device, torch.bfloat16)(model.forward)
-        found.append(results(model, batch_of(device)))
-    assert_same(*found, tolerance=0.08)
+        outcomes.append(results(model, batch_of(device)))
+    assert_same(*outcomes, tolerance=0.08)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_peft(order, device):
-    found = []
+    outcomes = []
     for is_patched in (True, False):
         model = model_of("llama", device)
         if is_patched and order == "before":
@@ -255,8 +255,8 @@ def test_peft(order, device):
         model = peft.get_peft_model(model, config)
         if is_patched:
             assert not dsops.patch(model).left
-        found.append(results(model, batch_of(device)))
-    assert_same(*found)
+        outcomes.append(results(model, batch_of(device)))
+    assert_same(*outcomes)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -295,11 +295,11 @@ def test_a_training_step_replays_in_a_graph():
     with torch.cuda.stream(side):
         step(model)
     with torch.cuda.graph(graph):
-        found = step(model)
+        replayed = step(model)
     for _ in range(2):
         tokens.random_(211)
         graph.replay()
-        assert_same(found, step(twin))
+        assert_same(replayed, step(twin))
 
 
 def test_bad_input():

@@ -345,10 +345,10 @@ def test_a_keyword_that_a_block_uses_itself():
 
     model, twin = small_pair("llama")
     dsops.unpatch(model)
-    for each in (model, twin):
-        each.model.layers[0].__class__ = Block
+    for version in (model, twin):
+        version.model.layers[0].__class__ = Block
     dsops.patch(model)
-    assert_same(*(results(each, batch_of(), factor=-2) for each in (model, twin)))
+    assert_same(*(results(version, batch_of(), factor=-2) for version in (model, twin)))
 
 
 def test_a_compiled_layer_follows_changes(monkeypatch):
@@ -366,8 +366,8 @@ def test_a_compiled_layer_follows_changes(monkeypatch):
     with torch.no_grad():
         assert_same([model(tokens).logits], [twin(tokens).logits])
         assert len(graphs) == 1
-        for each in (model, twin):
-            each.model.layers[1].input_layernorm.variance_epsilon = 0.5
+        for version in (model, twin):
+            version.model.layers[1].input_layernorm.variance_epsilon = 0.5
         assert_same([model(tokens).logits], [twin(tokens).logits])
         PROCESS_CHANGES["rotate_half"](twin, monkeypatch)
         assert_same([model(tokens).logits], [twin(tokens).logits])

@@ -25,8 +25,13 @@ SCALED = {
 @pytest.fixture
 def computed(monkeypatch):
     """The deferred logits and gradients that were computed after all."""
-    formulas, real = [], deferred.Formula.compute
-    monkeypatch.setattr(deferred.Formula, "compute", lambda f: formulas.append(f) or real(f))
+    formulas, real_compute = [], deferred.Formula.compute
+
+    def recording_compute(formula):
+        formulas.append(formula)
+        return real_compute(formula)
+
+    monkeypatch.setattr(deferred.Formula, "compute", recording_compute)
     return formulas
 
 
@@ -270,10 +275,10 @@ READERS = {
 @pytest.mark.parametrize("length", [8, 24], ids=["computed at once", "deferred"])
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
 def test_logits_are_a_tensor_with_a_gradient(reader, length):
-    found = []
+    outcomes = []
     for model in pair("llama"):
         output = model(**batch_of(length=length))
         read = reader(output.logits)
         (output.loss + read.square().mean()).backward()
-        found.append((read, model.lm_head.weight.grad, model.model.norm.weight.grad))
-    assert_same(*found)
+        outcomes.append((read, model.lm_head.weight.grad, model.model.norm.weight.grad))
+    assert_same(*outcomes)

@@ -92,15 +92,15 @@ def test_casts_and_copies_keep_the_scales(device):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_lora_trains_on_it_and_refuses_to_merge(family, device):
-    found = []
+    outcomes = []
     for model in reversed(quantized(family, device, format="int8")):
         torch.manual_seed(0)
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         model = peft.get_peft_model(model, config)
         model.gradient_checkpointing_enable()
         dsops.patch(model)
-        found.append(results(model, batch_of(device)))
-    assert_same(*found)
+        outcomes.append(results(model, batch_of(device)))
+    assert_same(*outcomes)
     for safe in (False, True):
         with pytest.raises((TypeError, RuntimeError)):
             model.merge_adapter(safe_merge=safe)

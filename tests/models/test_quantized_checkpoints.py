@@ -254,8 +254,8 @@ def test_load_model_turns_dropout_off_unless_training_was_asked_for(tmp_path):
     safetensors.torch.save_model(model, tmp_path / "model")
     fresh = quantized(AutoModelForCausalLM.from_config(model.config))
     resumed = copy.deepcopy(fresh).train()
-    for each in (fresh, resumed):
-        safetensors.torch.load_model(each, tmp_path / "model")
+    for target in (fresh, resumed):
+        safetensors.torch.load_model(target, tmp_path / "model")
     assert_identical(fresh, model)
     assert all(module.training for module in resumed.modules())
 

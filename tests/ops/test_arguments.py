@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dsops
-from dsops._core import install as _install
+from dsops._core import install
 from dsops._selftest import cases
 
 CASES = cases((2, 3, 4, 16), torch.float32, "cpu")
@@ -88,7 +88,7 @@ def test_other_arguments(error, named, call):
     ],
 )
 def test_advice_names_the_arch_and_the_build_to_install(arch, error, cure):
-    message = _install.advice("Some GPU", arch, error)
+    message = install.not_covered_message("Some GPU", arch, error)
     assert f"Some GPU (arch {arch})" in message
     assert cure in message
     assert ("conda install" in message) == ("conda install" in cure)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dsops
-from dsops._ops import reference as _reference
+from dsops._ops import reference
 from dsops._selftest import cases
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,7 @@ def test_dropout(width, device):
     x, seed = ending_in(tail), torch.tensor([99], device=device)
     y = torch.ops.dsops.bias_dropout_add(x, None, x, 0.5, seed)[-1:]
     blocks = torch.arange((x.numel() - tail.numel()) // 4, x.numel() // 4, device=device)
-    kept = _reference._philox(seed, blocks).view(tail.shape) >= 2**31
+    kept = reference.philox(seed, blocks).view(tail.shape) >= 2**31
     torch.testing.assert_close(y, torch.where(kept, tail * 3, tail))
 
 

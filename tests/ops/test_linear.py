@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
-from dsops._quant import linear as _linear
+from dsops._quant import linear
 from dsops._selftest.models import check_linear, check_projections
 
 SCHEMES = [("int4", True), ("int4", False), ("int8", True), ("int8", False), ("fp8", True)]
@@ -15,7 +15,7 @@ SCHEMES = [("int4", True), ("int4", False), ("int8", True), ("int8", False), ("f
 @pytest.fixture(params=["as chosen", "always the kernel"])
 def path(request, monkeypatch):
     if request.param == "always the kernel":
-        monkeypatch.setattr(_linear, "_most_rows", lambda a: 10**6)
+        monkeypatch.setattr(linear, "_max_rows_for_kernel", lambda call: 10**6)
 
 
 def layer(features, width, scheme, group, dtype, device):
@@ -53,7 +53,7 @@ def test_any_shape(rows, features, width, scheme, group, path, dtype, device):
 )
 @pytest.mark.parametrize("group", [32, 128])
 def test_each_way_to_share_out_a_block(rows, features, width, group, scheme, device, monkeypatch):
-    monkeypatch.setattr(_linear, "_most_rows", lambda a: 10**6)
+    monkeypatch.setattr(linear, "_max_rows_for_kernel", lambda call: 10**6)
     x = torch.randn(rows, width, device=device).bfloat16()
     check_linear(x, *layer(features, width, scheme, group, torch.bfloat16, device))
 

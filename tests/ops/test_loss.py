@@ -10,8 +10,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dsops
-from dsops._ops import loss as _loss
-from dsops._ops import matmul as _matmul
+from dsops._ops import linear_loss, matmul
 from dsops._selftest.models import check_cross_entropy, check_linear_cross_entropy
 
 OPTIONS = st.fixed_dictionaries(
@@ -65,13 +64,18 @@ def test_a_vocabularys_gradient_overwrites_its_logits(device):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_only_some_rows_logits_are_ever_held(reduction, device, monkeypatch):
-    sizes, real = [], _matmul.linear
-    monkeypatch.setattr(_matmul, "linear", lambda *a: sizes.append(len(a[-1])) or real(*a))
+    sizes, real_linear = [], matmul.linear
+
+    def recording_linear(x, weight, bias, out):
+        sizes.append(len(out))
+        real_linear(x, weight, bias, out)
+
+    monkeypatch.setattr(matmul, "linear", recording_linear)
     x, weight = (torch.randn(n, 8, device=device, requires_grad=True) for n in (2048, 100))
     target = targets((2048,), 100, device)
     dsops.linear_cross_entropy(x, weight, target, reduction=reduction).sum().backward()
     assert sizes == [512] * (4 if reduction == "mean" else 8)  # a mean needs no second pass
-    assert _loss._rows_at_once(torch.empty(10**6, 0, device=device), 128256) <= 4224
+    assert linear_loss.rows_per_chunk(torch.empty(10**6, 0, device=device), 128256) <= 4224
 
 
 def test_an_unused_gradient_is_not_filled_with_zeros():
@@ -87,7 +91,7 @@ def test_an_unused_gradient_is_not_filled_with_zeros():
     assert weight.grad.any()
 
 
-def both(x, target, **options):
+def losses_and_gradients(x, target, **options):
     """Each loss and its gradient, with an identity for the layer."""
     eye = torch.eye(x.shape[-1], device=x.device)
     for f in (dsops.cross_entropy, lambda x, *a, **k: dsops.linear_cross_entropy(x, eye, *a, **k)):
@@ -102,9 +106,9 @@ def test_edges_are_as_in_torch(target, reduction, device):
     target = torch.tensor(target, dtype=torch.int64, device=device)
     x = torch.randn(*target.shape, 5, device=device, requires_grad=True)
     expected = functional.cross_entropy(x, target, reduction=reduction)
-    for found in both(x.detach(), target, reduction=reduction):
+    for actual in losses_and_gradients(x.detach(), target, reduction=reduction):
         exact = expected, torch.autograd.grad(expected.sum(), x, retain_graph=True)[0]
-        torch.testing.assert_close(found, exact, equal_nan=True)
+        torch.testing.assert_close(actual, exact, equal_nan=True)
 
 
 def test_masked_classes_and_ignored_rows_of_nan(device):
@@ -119,7 +123,7 @@ def test_masked_classes_and_ignored_rows_of_nan(device):
 def test_a_target_that_is_no_class(bad, device):
     x, target = torch.randn(2, 5, device=device), torch.tensor([1, bad], device=device)
     try:
-        losses = [loss for loss, _ in both(x, target, reduction="none")]
+        losses = [loss for loss, _ in losses_and_gradients(x, target, reduction="none")]
     except ValueError as error:
         assert device == "cpu" and str(error).startswith(f"target holds {bad};")
     else:
@@ -128,12 +132,14 @@ def test_a_target_that_is_no_class(bad, device):
 
 def test_fp16_gradients_survive_with_a_loss_scale(device):
     x, weight = torch.randn(512, 8, device=device), torch.randn(4000, 8, device=device) / 3
-    target, found = targets((512,), 4000, device), []
+    target = targets((512,), 4000, device)
+    gradients = []
     for dtype in (torch.float16, torch.float32):
         leaf = weight.to(dtype).clone().requires_grad_()
         (dsops.linear_cross_entropy(x.to(dtype), leaf, target) * 2**14).backward()
-        found.append(leaf.grad.float())
-    assert ((found[0] - found[1]).norm(dim=1) < 0.01 * found[1].norm(dim=1)).all()
+        gradients.append(leaf.grad.float())
+    half, full = gradients
+    assert ((half - full).norm(dim=1) < 0.01 * full.norm(dim=1)).all()
 
 
 def test_autocast_gives_fp32_gradients(device):
@@ -142,8 +148,8 @@ def test_autocast_gives_fp32_gradients(device):
     with torch.autocast(device, torch.bfloat16):
         ours = dsops.linear_cross_entropy(x, weight, target)
     theirs = functional.cross_entropy(x.bfloat16().float() @ weight.bfloat16().float().T, target)
-    found = [(loss, *torch.autograd.grad(loss, (x, weight))) for loss in (ours, theirs)]
-    torch.testing.assert_close(*found, rtol=0.02, atol=3e-4)
+    results = [(loss, *torch.autograd.grad(loss, (x, weight))) for loss in (ours, theirs)]
+    torch.testing.assert_close(*results, rtol=0.02, atol=3e-4)
 
 
 def test_backward_twice_and_second_derivatives():
@@ -168,8 +174,8 @@ def test_one_graph_serves_any_number_of_rows(reduction, device):
         leaves = [torch.randn(n, 8, device=device, requires_grad=True) for n in (rows, 5)]
         target = targets((rows,), 5, device)
         with torch._dynamo.config.patch(error_on_recompile=True):
-            found = [torch.autograd.grad(each(*leaves, target), leaves) for each in (compiled, f)]
-        torch.testing.assert_close(*found)
+            actual = torch.autograd.grad(compiled(*leaves, target), leaves)
+        torch.testing.assert_close(actual, torch.autograd.grad(f(*leaves, target), leaves))
 
 
 X, W, T = torch.ones(3, 4), torch.ones(5, 4), torch.zeros(3, dtype=torch.int64)
@@ -190,6 +196,7 @@ X, W, T = torch.ones(3, 4), torch.ones(5, 4), torch.zeros(3, dtype=torch.int64)
         ("softcap", lambda: dsops.cross_entropy(X, T, softcap=0)),
         ("ignore_index", lambda: dsops.cross_entropy(X, T, ignore_index=None)),
         ("x", lambda: dsops.linear_cross_entropy([1.0], W, T)),
+        ("x", lambda: dsops.linear_cross_entropy(None, W.clone().requires_grad_(), T)),
         ("weight", lambda: dsops.linear_cross_entropy(X, W.T, T)),
         ("weight", lambda: dsops.linear_cross_entropy(X, W.half(), T)),
         ("weight", lambda: dsops.linear_cross_entropy(X, dsops.quantize(W), T)),

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
-from dsops._core import plans as _plans
+from dsops._core import plans
 from dsops._selftest import cases, check_fused, check_op, check_quantizer, is_float, models
 
 GUARD = 64
@@ -20,16 +20,16 @@ QUANTIZERS += [("fp8", 6), ("fp8", 16, True, True)]
 @pytest.fixture
 def guarded_outputs(monkeypatch):
     """Puts each output between guard bytes, filled with NaN so that a missed element shows."""
-    buffers, real = [], _plans.empty
+    buffers, real = [], plans.allocate
 
-    def empty(*args):
+    def allocate_with_guards(*args):
         plain = real(*args)
         size = plain.numel() * plain.element_size()
         buffer = torch.full((size + 2 * GUARD,), 0xFF, dtype=torch.uint8, device=plain.device)
         buffers.append(buffer)
         return buffer[GUARD:-GUARD].view(plain.dtype).view(plain.shape).detach()
 
-    monkeypatch.setattr(_plans, "empty", empty)
+    monkeypatch.setattr(plans, "allocate", allocate_with_guards)
     return buffers
 
 
@@ -166,13 +166,18 @@ def test_any_view_gives_what_its_copy_does(make, device):
 @given(make=views(most_dims=7))
 def test_a_view_with_dense_rows_is_read_where_it_lies(make, device, monkeypatch):
     x, other = (t.requires_grad_() for t in make(torch.bfloat16, device))
-    launches, real = [], _plans.invoke
+    launches, real_invoke = [], plans.invoke
+
+    def recording_invoke(kernel, gpu, addresses):
+        launches.append(addresses)
+        real_invoke(kernel, gpu, addresses)
+
     with monkeypatch.context() as patch:
-        patch.setattr(_plans, "invoke", lambda *call: launches.append(call[2]) or real(*call))
+        patch.setattr(plans, "invoke", recording_invoke)
         row_ops(x, other)
     assert len(launches) == 14
     # All but the three that dequantize.
-    assert all({x.data_ptr(), other.data_ptr()} & set(each) for each in launches[:-3])
+    assert all({x.data_ptr(), other.data_ptr()} & set(addresses) for addresses in launches[:-3])
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8"])

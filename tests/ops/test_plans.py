@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import dsops
-from dsops._core import checks as _check
-from dsops._core import plans as _plans
+from dsops._core import checks, plans
 from dsops._core.registry import OPS
 from dsops._selftest import cases, check_fused, check_op, check_quantizer
 
@@ -16,7 +15,7 @@ def test_repeats_on_new_data_are_right_and_run_no_check(dtype, device, monkeypat
             check_op(*case)
 
     round_of_calls()
-    monkeypatch.setattr(_check, "primary", None)
+    monkeypatch.setattr(checks, "first_input", None)
     round_of_calls()
 
 
@@ -58,7 +57,7 @@ def test_a_repeat_notices_strides_gradients_and_freed_storage(device):
 
 
 def test_only_so_many_plans_are_kept():
-    plans, x = {}, torch.ones(4)
-    for scale in range(_plans.MOST_PLANS + 5):
-        _plans.run(OPS["softmax"], plans, (x, float(scale), None, False, False))
-    assert len(plans) == 5
+    cache, x = {}, torch.ones(4)
+    for scale in range(plans.MAX_PLANS + 5):
+        plans.run(OPS["softmax"], cache, (x, float(scale), None, False, False))
+    assert len(cache) == 5

@@ -6,7 +6,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dsops
-from dsops._ops import reference as _reference
+from dsops._ops import reference
+from dsops._quant import reference as quant_reference
 from dsops._selftest import cases, is_float
 
 if torch.__version__ < "2.4":
@@ -98,30 +99,49 @@ REFUSED = {
 }
 
 
-def of_its_floats(module, name, args):
-    def f(*floats):
-        given = iter(floats)
-        result = getattr(module, name)(*(next(given) if is_float(a) else a for a in args))
-        return result[0] * result[1].sum(1, keepdim=True) if isinstance(result, tuple) else result
+def as_function_of_floats(op, args):
+    """The op with its other arguments fixed, and with one output."""
 
-    return f
+    def function(*floats):
+        remaining = iter(floats)
+        result = op(*(next(remaining) if is_float(arg) else arg for arg in args))
+        if isinstance(result, tuple):
+            return result[0] * result[1].sum(1, keepdim=True)
+        return result
+
+    return function
 
 
 def every_op(device):
     """Ours and the reference as functions of their floating-point arguments, and those."""
-    for name, args in map(cases(SHAPE, torch.float32, device).get, LABELS):
-        floats = tuple(filter(is_float, args))
-        yield *(of_its_floats(module, name, args) for module in (dsops, _reference)), floats
+    all_cases = cases(SHAPE, torch.float32, device)
+    for label in LABELS:
+        name, args = all_cases[label]
+        ours = as_function_of_floats(getattr(dsops, name), args)
+        theirs = as_function_of_floats(getattr(reference, name), args)
+        yield ours, theirs, tuple(filter(is_float, args))
+
     x, weight, bias = (torch.randn(shape, device=device) for shape in ((2, 2, 8), (5, 8), (5,)))
-    target, q = torch.tensor([[4, -100], [0, 2]], device=device), dsops.quantize(weight, "int4", 4)
-    for f, floats in (
-        (lambda m, x: m.cross_entropy(x, target, reduction="none", softcap=2.0), (x,)),
-        (lambda m, x, w: m.linear_cross_entropy(x, w, target, reduction="none"), (x, weight)),
-        (lambda m, x, w, b: m.linear_cross_entropy(x, w, target, b)[None, None], (x, weight, bias)),
-        (lambda m, x, b: m.linear(x, q, b), (x, bias)),
-        (lambda m, x: m.linear(x, q), (x.repeat(1, 4, 1),)),
-    ):
-        yield *((lambda *a, f=f, m=m: f(m, *a)) for m in (dsops, _reference)), floats
+    target = torch.tensor([[4, -100], [0, 2]], device=device)
+    q = dsops.quantize(weight, "int4", 4)
+
+    def capped_losses(ops):
+        return lambda x: ops.cross_entropy(x, target, reduction="none", softcap=2.0)
+
+    def layer_losses(ops):
+        return lambda x, weight: ops.linear_cross_entropy(x, weight, target, reduction="none")
+
+    def mean_layer_loss(ops):
+        return lambda x, weight, bias: ops.linear_cross_entropy(x, weight, target, bias)[None, None]
+
+    def quantized_layer(ops):
+        return lambda x, bias=None: ops.linear(x, q, bias)
+
+    yield capped_losses(dsops), capped_losses(reference), (x,)
+    yield layer_losses(dsops), layer_losses(reference), (x, weight)
+    yield mean_layer_loss(dsops), mean_layer_loss(reference), (x, weight, bias)
+    yield quantized_layer(dsops), quantized_layer(quant_reference), (x, bias)
+    yield quantized_layer(dsops), quantized_layer(quant_reference), (x.repeat(1, 4, 1),)
 
 
 @pytest.mark.parametrize("way", WORKING)
@@ -142,8 +162,8 @@ def test_every_op_refuses_forward_mode(way, device):
 
 def test_vmap_compiles_as_one_graph():
     x, weight = torch.randn(3, 2, 8), torch.ones(8, requires_grad=True)
-    each = func.vmap(lambda x: dsops.rms_norm(x, weight))
-    whole = torch.compile(each, fullgraph=True, backend="aot_eager")
+    batched = func.vmap(lambda x: dsops.rms_norm(x, weight))
+    whole = torch.compile(batched, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(whole(x), dsops.rms_norm(x, weight))
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dsops
 from dsops import _selftest
-from dsops._ops import reference as _reference
+from dsops._ops import reference
 from dsops._selftest import TOLERANCE, cases, check_op, outputs_and_gradients
 
 LABELS = list(cases((1, 1, 1, 4), torch.float32, "cpu"))
@@ -60,7 +60,7 @@ def test_layer_norm_of_a_constant_row_is_the_bias(device):
 
 def test_layer_norm_keeps_its_precision_far_from_zero(device):
     x = torch.randn(4, 4096, device=device) + 1e4
-    expected = _reference.layer_norm(x.double(), None).float()
+    expected = reference.layer_norm(x.double(), None).float()
     torch.testing.assert_close(dsops.layer_norm(x, None), expected, rtol=0, atol=1e-3)
 
 
@@ -129,8 +129,11 @@ def test_every_form_of_rotary_is_the_plain_one(batch, interleaved, dtype, device
         torch.randn(2, 9, 16, device=device),
         torch.randint(9, (*batch, 5), device=device),
     )
-    each = zip(x, positions.expand(3, 5), strict=True)
-    expected = torch.cat([dsops.rotary(one[None], *tables[:, at], interleaved) for one, at in each])
+    by_sequence = [
+        dsops.rotary(sequence[None], *tables[:, rows], interleaved)
+        for sequence, rows in zip(x, positions.expand(3, 5), strict=True)
+    ]
+    expected = torch.cat(by_sequence)
     assert torch.equal(dsops.rotary(x, *tables[:, positions], interleaved), expected)
     q, k = x.transpose(1, 2).split([4, 2], 1)
     both = dsops.rotary_qk(q, k, *tables, interleaved, positions, heads_first=True)
@@ -153,7 +156,7 @@ def test_fp32_weights_keep_their_bits(device):
     weight = torch.full((64,), 2**-10 - 1, device=device)
     y, _, dweight = outputs_and_gradients(dsops.rms_norm, (x, weight, 1e-6, 1.0))
     assert torch.equal(y * 2**10, dsops.rms_norm(x, None))
-    exact = outputs_and_gradients(_reference.rms_norm, (x.double(), weight.double(), 1e-6, 1.0))
+    exact = outputs_and_gradients(reference.rms_norm, (x.double(), weight.double(), 1e-6, 1.0))
     torch.testing.assert_close(dweight, exact[2].float(), rtol=1e-4, atol=1e-4)
 
 
@@ -187,7 +190,7 @@ def test_activations_over_their_whole_range(name, device):
         return outputs_and_gradients(module.bias_gelu, (x, None, name))
 
     for got, exact in zip(
-        run(dsops, x.to(device)), run(_reference, x.double().to(device)), strict=True
+        run(dsops, x.to(device)), run(reference, x.double().to(device)), strict=True
     ):
         torch.testing.assert_close(got.double(), exact, rtol=1e-5, atol=1e-5, equal_nan=True)
 
@@ -211,7 +214,7 @@ def test_dropout_drops_its_share(p, device):
 
 def test_philox_gives_its_published_answer():
     zero = torch.zeros(1, dtype=torch.int64)
-    assert _reference._philox(zero, zero).tolist() == [
+    assert reference.philox(zero, zero).tolist() == [
         [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
     ]
 
@@ -255,8 +258,8 @@ def test_the_selftest_catches_a_sabotaged_op(name, sabotage, monkeypatch):
         return y + (SABOTAGES[sabotage](y) - y).detach()
 
     monkeypatch.setattr(dsops, name, sabotaged)
-    own = [check for label, check in _selftest.checks("cpu") if label.startswith(f"{name},")]
-    unmasked = [check for check in own if name != "softmax" or len(check.args[1]) < 3]
+    op_checks = [check for label, check in _selftest.checks("cpu") if label.startswith(f"{name},")]
+    unmasked = [check for check in op_checks if name != "softmax" or len(check.args[1]) < 3]
     assert len(unmasked) >= 6
     for check in unmasked:
         with pytest.raises(AssertionError):

@@ -1,7 +1,8 @@
 """Quantizer and transformer kernels for PyTorch, on CPU and GPU."""
 
 from dsops import _old_pickles, nn, optim
-from dsops._ops.loss import cross_entropy, linear_cross_entropy
+from dsops._ops.linear_loss import linear_cross_entropy
+from dsops._ops.loss import cross_entropy
 from dsops._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from dsops._ops.pointwise import bias_dropout_add, bias_gelu, geglu, swiglu
 from dsops._ops.rotary import rotary, rotary_qk

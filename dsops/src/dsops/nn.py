@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dsops._core import checks as _check
+from dsops._core import checks
 from dsops._core.launch import DTYPES
 from dsops._ops.norm import layer_norm, rms_norm
 from dsops._quant.layer import QuantizedLinear
@@ -16,19 +16,23 @@ __all__ = ["LayerNorm", "QuantizedLinear", "RMSNorm"]
 def _normalize(
     norm: Callable[..., Tensor],
     x: Tensor,
-    shape: tuple[int, ...],
+    normalized_shape: tuple[int, ...],
     eps: float | None,
-    weight: Tensor | None,
-    *bias: Tensor | None,
+    *parameters: Tensor | None,
 ) -> Tensor:
-    _check.tensor("input", x, DTYPES)
-    if x.shape[-len(shape) :] != shape:
-        raise ValueError(f"input has shape {list(x.shape)}; expected it to end in {list(shape)}")
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
-    if len(shape) == 1:
-        return norm(x, weight, *bias, eps)
-    parameters = [None if p is None else p.flatten() for p in (weight, *bias)]
-    return norm(x.flatten(-len(shape)), *parameters, eps).view(x.shape)
+    """Calls norm(x, *parameters, eps), with the normalized dimensions joined into one."""
+    checks.tensor("input", x, DTYPES)
+    dims = len(normalized_shape)
+    if x.shape[-dims:] != normalized_shape:
+        raise ValueError(
+            f"input has shape {list(x.shape)}; expected it to end in {list(normalized_shape)}"
+        )
+    if eps is None:
+        eps = torch.finfo(torch.float32).eps
+    if dims == 1:
+        return norm(x, *parameters, eps)
+    flat_parameters = [None if p is None else p.flatten() for p in parameters]
+    return norm(x.flatten(-dims), *flat_parameters, eps).view(x.shape)
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -53,8 +57,9 @@ class RMSNorm(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        shape = normalized_shape if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-        self.normalized_shape = tuple(shape)
+        if not isinstance(normalized_shape, Sequence):
+            normalized_shape = (normalized_shape,)
+        self.normalized_shape = tuple(normalized_shape)
         self.eps = eps
         self.elementwise_affine = elementwise_affine
         weight = torch.nn.Parameter(torch.ones(self.normalized_shape, device=device, dtype=dtype))

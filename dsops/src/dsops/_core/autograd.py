@@ -1,66 +1,88 @@
 """An op's gradient, in the forms that autograd and torch.func take."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from dsops._core.declare import Op
 
-Body = Callable[..., Any]
+
+class Hooks(NamedTuple):
+    """Two methods of an autograd.Function, which torch.library.register_autograd takes too."""
+
+    setup_context: Callable[..., None]
+    backward: Callable[..., tuple[Tensor | None, ...]]
 
 
-def refuse_forward_mode(name: str) -> NoReturn:
-    raise NotImplementedError(f"dsops's {name} has no forward-mode derivative (jvp)")
+def refuse_forward_mode(op_name: str) -> NoReturn:
+    raise NotImplementedError(f"dsops's {op_name} has no forward-mode derivative (jvp)")
 
 
-def hooks(op: Op) -> tuple[Body, Body]:
-    """setup_context and backward."""
-    save, backward, takes_none = op.gradient or (None, None, False)
+def _hooks_that_refuse(op_name: str) -> Hooks:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+    def backward(ctx: Any, *output_gradients: Tensor) -> NoReturn:
+        raise NotImplementedError(f"dsops has no second derivatives ({op_name} has no gradient)")
+
+    return Hooks(setup_context, backward)
+
+
+def hooks(op: Op) -> Hooks:
+    if op.gradient is None:
+        return _hooks_that_refuse(op.name)
+    save, compute_gradients, accepts_none = op.gradient
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        if save:
-            tensors, ctx.others = save(output, *inputs)
-            ctx.save_for_backward(*tensors)
-        if takes_none:
+        tensors, ctx.constants = save(output, *inputs)
+        ctx.save_for_backward(*tensors)
+        if accepts_none:
             ctx.set_materialize_grads(False)
 
-    def gradients(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if backward is None:
-            raise NotImplementedError(
-                f"dsops has no second derivatives ({op.name} has no gradient)"
-            )
-        needed = ctx.needs_input_grad
-        leading = backward(ctx.saved_tensors, ctx.others, needed, *output_gradients)
-        return *leading, *[None] * (len(needed) - len(leading))
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        needs_grad = ctx.needs_input_grad
+        gradients = compute_gradients(
+            ctx.saved_tensors, ctx.constants, needs_grad, *output_gradients
+        )
+        padding = [None] * (len(needs_grad) - len(gradients))
+        return *gradients, *padding
 
-    return setup_context, gradients
-
-
-def function(name: str, **methods: Body) -> Any:
-    methods["jvp"] = lambda *_: refuse_forward_mode(name)
-    static = {key: staticmethod(method) for key, method in methods.items()}
-    return type(f"dsops_{name}", (torch.autograd.Function,), static)
+    return Hooks(setup_context, backward)
 
 
-def one_by_one(call: Body, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
-    """A rule for vmap. Each sample may have its own weights and seed, so each gets a launch."""
+def function_class(op_name: str, **methods: Callable[..., Any]) -> Any:
+    """A subclass of autograd.Function with these static methods."""
+    methods["jvp"] = lambda *_: refuse_forward_mode(op_name)
+    body = {name: staticmethod(method) for name, method in methods.items()}
+    return type(f"dsops_{op_name}", (torch.autograd.Function,), body)
 
-    def sample(arg: Any, dim: int | None, index: int) -> Any:
-        if not isinstance(dim, int):
-            return arg
-        return arg.select(dim, index) if info.batch_size else arg.sum(dim, dtype=arg.dtype)
 
-    def stacked(parts: Any) -> Tensor:
-        if any(part is None for part in parts):  # absent: empty at first, and None in repeats
-            return torch.empty(info.batch_size, 0)
-        return torch.stack(parts)[: info.batch_size]
+def _select_sample(arg: Any, batch_dim: int | None, index: int) -> Any:
+    if not isinstance(batch_dim, int):
+        return arg
+    if arg.shape[batch_dim] == 0:
+        return arg.sum(batch_dim, dtype=arg.dtype)  # zeros in the shape of one sample
+    return arg.select(batch_dim, index)
 
-    results = [
-        call(*(sample(arg, dim, index) for arg, dim in zip(args, dims, strict=True)))
-        for index in range(info.batch_size or 1)  # an empty batch has shapes too
-    ]
+
+def _stack_samples(outputs: Sequence[Any], batch_size: int) -> Tensor:
+    # An absent output has no elements in a first call, and is None when the plan is reused.
+    if any(output is None for output in outputs):
+        return torch.empty(batch_size, 0)
+    return torch.stack(list(outputs))[:batch_size]
+
+
+def vmap_by_looping(
+    function: Callable[..., Any], info: Any, batch_dims: tuple[Any, ...], *args: Any
+) -> tuple[Any, int]:
+    """A rule for vmap. Samples may differ in their weights and seed, so each gets a launch."""
+    results = []
+    for index in range(max(info.batch_size, 1)):  # an empty batch still needs the output's shape
+        sample = [_select_sample(arg, d, index) for arg, d in zip(args, batch_dims, strict=True)]
+        results.append(function(*sample))
     if isinstance(results[0], Tensor):
-        return stacked(results), 0
-    return tuple(map(stacked, zip(*results, strict=True))), 0
+        return _stack_samples(results, info.batch_size), 0
+    by_output = zip(*results, strict=True)
+    return tuple(_stack_samples(outputs, info.batch_size) for outputs in by_output), 0

@@ -11,35 +11,38 @@ from torch import Tensor
 from dsops._core.launch import DTYPES
 
 
+def list_dtypes(dtypes: Collection[torch.dtype]) -> str:
+    return " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))
+
+
 def tensor(name: str, value: Any, dtypes: Collection[torch.dtype]) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.dtype not in dtypes:
-        expected = " or ".join(dict.fromkeys(map(str, dtypes)))
-        raise TypeError(f"{name} has dtype {value.dtype}; expected {expected}")
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {list_dtypes(dtypes)}")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is sparse or nested; expected a dense tensor")
 
 
-def primary(name: str, x: Tensor, dtypes: Collection[torch.dtype] = DTYPES) -> None:
-    """The input that decides the op's dtype and device."""
-    tensor(name, x, dtypes)
-    if not (x.is_cuda or x.is_cpu or x.is_meta):
-        raise ValueError(f"{name} is on {x.device}; expected a cpu or cuda device")
-    if not x.dim():
+def first_input(name: str, value: Tensor, dtypes: Collection[torch.dtype] = DTYPES) -> None:
+    """Checks the input that decides an op's dtype and device."""
+    tensor(name, value, dtypes)
+    if not (value.is_cuda or value.is_cpu or value.is_meta):
+        raise ValueError(f"{name} is on {value.device}; expected a cpu or cuda device")
+    if value.dim() == 0:
         raise ValueError(f"{name} has no dimensions; expected at least one")
 
 
-def beside(x: Tensor, name: str, value: Tensor, dtypes: Collection[torch.dtype]) -> None:
-    """Another input, on x's device."""
+def other_input(name: str, value: Tensor, dtypes: Collection[torch.dtype], first: Tensor) -> None:
+    """Checks an input that has to be on the first one's device."""
     tensor(name, value, dtypes)
-    if value.device != x.device:
-        raise ValueError(f"{name} is on {value.device}; expected {x.device}, like the input")
+    if value.device != first.device:
+        raise ValueError(f"{name} is on {value.device}; expected {first.device}, like the input")
 
 
-def shaped(name: str, value: Tensor, shape: Sequence[int]) -> None:
-    if value.shape != tuple(shape):
-        raise ValueError(f"{name} has shape {list(value.shape)}; expected {list(shape)}")
+def shape(name: str, value: Tensor, expected: Sequence[int]) -> None:
+    if value.shape != tuple(expected):
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected {list(expected)}")
 
 
 def number(name: str, value: Any, low: float, high: float) -> float:
@@ -52,19 +55,19 @@ def number(name: str, value: Any, low: float, high: float) -> float:
 
 
 def integer(name: str, value: Any) -> int:
-    """Checked here, as torch's dispatcher would word a wrong type its own way."""
-    if type(value) is int:  # also a symbolic one, which must stay so
+    """Checked here, because torch's dispatcher would not name the argument as we do."""
+    if type(value) is int:  # torch.compile's symbolic ints pass this, and must stay symbolic
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     return operator.index(value)
 
 
-def no_gradient(inputs: dict[str, Any], why: str = "quantization has none") -> None:
+def no_gradient(inputs: dict[str, Any], reason: str = "quantization has none") -> None:
     for name, value in inputs.items():
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                f"{name} requires a gradient, and {why}. "
+                f"{name} requires a gradient, and {reason}. "
                 f"Pass {name}.detach(), or call this under torch.no_grad()."
             )
 

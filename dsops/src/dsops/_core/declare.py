@@ -1,6 +1,7 @@
 """How an op is declared. Its schema, checks, outputs, fake kernel and launch all follow from that.
 
 An op has the name of its kernel in libdsops, and its arguments and outputs have the kernel's names.
+A shape or dtype that depends on the arguments is declared as a function of the `Call`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -9,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dsops._core import checks as _check
+from dsops._core import checks
 from dsops._core.launch import DTYPES
 
 
-class Args:
-    """A call's arguments by name. torch.compile cannot trace a SimpleNamespace."""
+class Call:
+    """One call's arguments, as attributes. torch.compile cannot trace a SimpleNamespace."""
 
     def __init__(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        self.first = values[0]
+        self.first: Tensor = values[0]  # the input that decides the op's dtype and device
         for name, value in zip(names, values, strict=True):
             setattr(self, name, value)
 
@@ -26,59 +27,74 @@ class Args:
         def __getattr__(self, name: str) -> Any: ...
 
 
-Shape = Callable[[Args], Sequence[int]]
-Dtypes = Callable[[Args], Collection[torch.dtype]]
+ShapeRule = Callable[[Call], Sequence[int]]
+DtypeRule = Callable[[Call], Collection[torch.dtype]]
+
+# What a gradient keeps from the forward pass: tensors, for save_for_backward, and other values.
+Saved = tuple[Sequence[Tensor | None], Sequence[Any]]
+Gradients = Sequence[Tensor | None]
 
 
-def first_shape(a: Args) -> Sequence[int]:
-    return a.first.shape  # type: ignore[no-any-return]
+def same_shape(call: Call) -> Sequence[int]:
+    return call.first.shape
 
 
-def columns(a: Args) -> Sequence[int]:
-    return (a.first.shape[-1],)
+def one_per_column(call: Call) -> Sequence[int]:
+    return (call.first.shape[-1],)
 
 
-def own_dtype(a: Args) -> Collection[torch.dtype]:
-    return (a.first.dtype,)
+def same_dtype(call: Call) -> Collection[torch.dtype]:
+    return (call.first.dtype,)
 
 
-def own_or_fp32(a: Args) -> Collection[torch.dtype]:
-    return a.first.dtype, torch.float32
+def same_dtype_or_fp32(call: Call) -> Collection[torch.dtype]:
+    return (call.first.dtype, torch.float32)
+
+
+def no_shared_dims(call: Call) -> Mapping[int, int]:
+    return {}
 
 
 class Input(NamedTuple):
+    """A tensor argument. By default it has the first input's shape and dtype."""
+
     name: str
-    shape: Shape | None = first_shape  # with None, the op's `check` judges it
-    dtypes: Dtypes = own_dtype
+    shape: ShapeRule | None = same_shape  # None leaves it to the op's `check`
+    dtypes: DtypeRule = same_dtype
     optional: bool = False
     # What the kernel reads in place: dense rows anywhere, rows that broadcast, or a dense array.
     layout: Literal["rows", "broadcast", "dense"] = "rows"
-    # Its dimension for each of the first input's that it shares. By default they align at the end.
-    axes: Callable[[Args], Mapping[int, int]] | None = None
+    # For sharding: maps a dimension of the first input to the matching one of this input. By
+    # default they match as in broadcasting.
+    shared_dims: Callable[[Call], Mapping[int, int]] | None = None
     label: str = ""  # its name in errors, if the caller knows it by another
-    default: str = ""
+    default: str = ""  # as a schema spells it
 
 
 class Option(NamedTuple):
+    """An argument that is no tensor."""
+
     name: str
     type: str  # as a schema spells it
-    number: Callable[[Any], float] | None = float  # what the kernel gets; with None, nothing
-    default: str = ""
+    to_number: Callable[[Any], float] | None = float  # None if the kernel does not take it
+    default: str = ""  # as a schema spells it
 
 
 class Output(NamedTuple):
     name: str
-    shape: Shape = first_shape
-    dtype: Callable[[Args], torch.dtype] = lambda a: a.first.dtype
-    when: Callable[[Args], bool] = lambda a: True  # otherwise its place holds nothing of use
+    shape: ShapeRule = same_shape
+    dtype: Callable[[Call], torch.dtype] = lambda call: call.first.dtype
+    # When this is false, the output is a placeholder: None, or a tensor with no elements.
+    is_present: Callable[[Call], bool] = lambda call: True
 
 
 class Gradient(NamedTuple):
-    # save(output, *args) gives the tensors and the other values that `backward` needs.
-    save: Callable[..., tuple[Sequence[Tensor | None], Sequence[Any]]]
-    # backward(tensors, others, needed, *output_gradients) gives the leading arguments' gradients.
-    backward: Callable[..., Sequence[Tensor | None]]
-    takes_none: bool = False  # for an unused output's gradient, in place of zeros
+    # Called as save(output, *args).
+    save: Callable[..., Saved]
+    # Called as backward(tensors, constants, needs_grad, *output_gradients). It returns a gradient
+    # for each argument in turn, and may stop after the last one that has any.
+    backward: Callable[..., Gradients]
+    accepts_none: bool = False  # for an unused output's gradient, in place of zeros
 
 
 class Op(NamedTuple):
@@ -86,53 +102,75 @@ class Op(NamedTuple):
     arguments: Sequence[Input | Option]  # the first is the input that decides dtype and device
     outputs: Sequence[Output] = (Output("y"),)
     gradient: Gradient | None = None
-    check: Callable[[Args], None] = lambda a: None  # what the inputs' declarations cannot say
-    scratch: Callable[[Args], int] | None = None  # fp32 elements
-    whole_dims: Callable[[Args], int] = lambda a: 1  # the last ones, which shards must not split
-    # The outputs, from torch's ops and others of ours, or None to leave the call to the kernel.
-    in_torch: Callable[[Args], Any] = lambda a: None
-    kernel: str | None = ""  # its name, if that is not the op's; None if `in_torch` does it all
+    check: Callable[[Call], None] = lambda call: None  # what the declarations cannot express
+    scratch_size: Callable[[Call], int] | None = None  # in fp32 elements
+    unsharded_dims: Callable[[Call], int] = lambda call: 1  # how many last ones must not be split
+    # Computes the outputs from torch's ops and others of ours, or returns None to use the kernel.
+    composite: Callable[[Call], Any] = lambda call: None
+    has_kernel: bool = True  # if not, `composite` serves every call
+    kernel_name: str | None = None  # if it is not the op's name
 
-    def named(self, args: Sequence[Any]) -> Args:
-        return Args([argument.name for argument in self.arguments], args)
+    def bind(self, args: Sequence[Any]) -> Call:
+        return Call([argument.name for argument in self.arguments], args)
 
-    def inputs(self, args: Sequence[Any]) -> Iterator[tuple[int, Input]]:
-        """Those that are given, with their positions."""
+    def passed_inputs(self, args: Sequence[Any]) -> Iterator[tuple[int, Input]]:
+        """The inputs with their positions, except optional ones that are None."""
         for index, argument in enumerate(self.arguments):
             if isinstance(argument, Input) and not (argument.optional and args[index] is None):
                 yield index, argument
 
 
-def leading(name: str) -> Input:
-    return Input(name, dtypes=lambda a: DTYPES)
+def float_input(name: str) -> Input:
+    """An op's first input, in any of the three dtypes."""
+    return Input(name, dtypes=lambda call: DTYPES)
 
 
-def per_column(name: str) -> Input:
-    return Input(name, columns, own_or_fp32, optional=True, layout="dense")
+def column_input(name: str) -> Input:
+    """An optional weight or bias, with one value for each column."""
+    return Input(name, one_per_column, same_dtype_or_fp32, optional=True, layout="dense")
 
 
-SEED = Input("seed", lambda a: (1,), lambda a: (torch.int64,), optional=True, layout="dense")
+SEED = Input("seed", lambda call: (1,), lambda call: (torch.int64,), optional=True, layout="dense")
+
+
+def save_arguments(tensor_count: int) -> Callable[..., Saved]:
+    """A gradient's `save` that keeps every argument. The first `tensor_count` are the tensors."""
+
+    def save(output: Any, *args: Any) -> Saved:
+        return args[:tensor_count], args[tensor_count:]
+
+    return save
+
+
+def _argument_schema(argument: Input | Option) -> str:
+    if isinstance(argument, Option):
+        text = f"{argument.type} {argument.name}"
+    elif argument.optional:
+        text = f"Tensor? {argument.name}"
+    else:
+        text = f"Tensor {argument.name}"
+    return f"{text}={argument.default}" if argument.default else text
 
 
 def schema(op: Op) -> str:
-    def spelt(argument: Input | Option) -> str:
-        kind = "Tensor" + "?" * argument.optional if isinstance(argument, Input) else argument.type
-        return f"{kind} {argument.name}={argument.default}".removesuffix("=")
+    arguments = ", ".join(_argument_schema(argument) for argument in op.arguments)
+    results = ", ".join("Tensor" for _ in op.outputs)
+    if len(op.outputs) > 1:
+        results = f"({results})"
+    return f"{op.name}({arguments}) -> {results}"
 
-    results = "Tensor" if len(op.outputs) == 1 else f"({', '.join(['Tensor'] * len(op.outputs))})"
-    return f"{op.name}({', '.join(map(spelt, op.arguments))}) -> {results}"
 
-
-def checked(op: Op, args: Sequence[Any]) -> Args:
-    a, inputs = op.named(args), list(op.inputs(args))
+def bind_and_check(op: Op, args: Sequence[Any]) -> Call:
+    call = op.bind(args)
+    inputs = list(op.passed_inputs(args))
     for index, declared in inputs:
         name = declared.label or declared.name
         if index == 0:
-            _check.primary(name, a.first, declared.dtypes(a))
+            checks.first_input(name, call.first, declared.dtypes(call))
         else:
-            _check.beside(a.first, name, args[index], declared.dtypes(a))
-    op.check(a)
+            checks.other_input(name, args[index], declared.dtypes(call), call.first)
+    op.check(call)  # before the shape rules, which may rely on it
     for index, declared in inputs:
         if declared.shape:
-            _check.shaped(declared.label or declared.name, args[index], declared.shape(a))
-    return a
+            checks.shape(declared.label or declared.name, args[index], declared.shape(call))
+    return call

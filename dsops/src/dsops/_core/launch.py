@@ -1,4 +1,7 @@
-"""The one place where tensors become pointers and a native kernel is called."""
+"""The one place where tensors become pointers and a native kernel is called.
+
+`gpu` is a GPU's index, or -1 for the CPU, as from Tensor.get_device().
+"""
 
 import functools
 import os
@@ -8,24 +11,27 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dsops._core import install as _install
+from dsops._core import install
 
 DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
-LOW_ADDRESS = 2**40  # past any offset into a storage, and below nearly all real memory
+# Past any offset into a storage, and below nearly all real memory. Only a tensor with a lower
+# address can have been freed, so the others skip that check.
+LOW_ADDRESS = 2**40
 
 # In the order of dsops.h's dsops_dtype.
 _VIEW_DTYPES = (*DTYPES, torch.int8, torch.uint8, torch.bool, torch.int64)
 
-View = tuple[str, int, Sequence[int], Sequence[int]]  # name, dtype, shape, and strides or none
+# A tensor as the shim's `prepare` takes it: name, dtype, shape, and strides, or () if it is dense.
+View = tuple[str, int, Sequence[int], Sequence[int]]
 
-_forked = False
+_is_forked_child = False
 
 
 def _after_fork() -> None:
     # OpenMP's threads do not survive a fork, and waiting for them would hang the child.
-    global _forked
-    _forked = True
+    global _is_forked_child
+    _is_forked_child = True
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -41,26 +47,28 @@ _increment_version = getattr(torch.autograd.graph, "increment_version", None)  #
 
 @functools.cache
 def shim(gpu: int) -> ModuleType:
-    """The binding of libdsops for a GPU, or for -1 the CPU."""
-    if gpu >= 0 and _install.record()["backend"] != _install.GPU_BACKEND:
-        raise _install.not_covered(gpu)
-    return _install.load(_install.GPU_BACKEND if gpu >= 0 else "cpu")
+    """The binding of libdsops for a device."""
+    if gpu < 0:
+        return install.import_shim("cpu")
+    if install.build_record().backend != install.GPU_BACKEND:
+        raise install.not_covered_error(gpu)
+    return install.import_shim(install.GPU_BACKEND)
 
 
 def view(name: str, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> View:
     return name, _VIEW_DTYPES.index(dtype), shape, strides
 
 
-def view_of(name: str, tensor: Tensor) -> View:
+def tensor_view(name: str, tensor: Tensor) -> View:
     return view(name, tensor.shape, tensor.dtype, tensor.stride())
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """As FSDP leaves a parameter. A view's address is then its offset from null."""
-    at = tensor.data_ptr()
-    if at >= LOW_ADDRESS or not tensor.numel():
+    """Whether its storage was resized to 0, as FSDP does. Its address is then just its offset."""
+    address = tensor.data_ptr()
+    if address >= LOW_ADDRESS or tensor.numel() == 0:
         return False
-    return at in (0, tensor.storage_offset() * tensor.element_size())
+    return address in (0, tensor.storage_offset() * tensor.element_size())
 
 
 def refuse_freed(tensor: Tensor) -> None:
@@ -69,32 +77,37 @@ def refuse_freed(tensor: Tensor) -> None:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """A tensor that is mapped from a file, as safetensors does, may start within an element."""
+    """The tensor, or a copy if it starts within an element, as one mapped from a file may."""
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
-def address(tensor: Tensor, held: list[Tensor]) -> int:
-    """Where a tensor's elements lie in order. If that takes a copy, `held` keeps it alive."""
-    if (at := tensor.data_ptr()) < LOW_ADDRESS:
+def dense_address(tensor: Tensor, keep_alive: list[Tensor]) -> int:
+    """Where a tensor's elements lie in order. If that takes a copy, it is added to `keep_alive`."""
+    address = tensor.data_ptr()
+    if address < LOW_ADDRESS:
         refuse_freed(tensor)
-    if tensor.is_contiguous() and not tensor.is_neg() and not at % tensor.element_size():
-        return at
-    held.append(aligned(tensor.contiguous().resolve_neg()))
-    return held[-1].data_ptr()
+    if tensor.is_contiguous() and not tensor.is_neg() and address % tensor.element_size() == 0:
+        return address
+    copy = aligned(tensor.contiguous().resolve_neg())
+    keep_alive.append(copy)
+    return copy.data_ptr()
 
 
 def invoke(kernel: Callable[..., None], gpu: int, addresses: list[int]) -> None:
-    """Runs a prepared kernel on that GPU's current stream, or for -1 on torch's CPU threads."""
+    """Runs a prepared kernel on the GPU's current stream, or on torch's CPU threads."""
     if gpu < 0:
-        return kernel(gpu, 0, 1 if _forked else torch.get_num_threads(), addresses)
+        threads = 1 if _is_forked_child else torch.get_num_threads()
+        kernel(gpu, 0, threads, addresses)
+        return
     try:
         if gpu == _current_device():
-            return kernel(gpu, _current_stream(gpu), 0, addresses)
-        with torch.cuda.device(gpu):
-            return kernel(gpu, _current_stream(gpu), 0, addresses)
+            kernel(gpu, _current_stream(gpu), 0, addresses)
+        else:
+            with torch.cuda.device(gpu):
+                kernel(gpu, _current_stream(gpu), 0, addresses)
     except RuntimeError as error:
-        if str(error).startswith(_install.NOT_COVERED):
-            raise _install.not_covered(gpu, str(error)) from None
+        if str(error).startswith(install.NOT_COVERED_ERRORS):
+            raise install.not_covered_error(gpu, str(error)) from None
         raise
 
 
@@ -106,9 +119,13 @@ def mark_written(tensor: Tensor) -> None:
         tensor[None][:0].zero_()  # a view shares the version counter
 
 
-def rows(x: Tensor) -> int:
+def row_count(x: Tensor) -> int:
     width = x.shape[-1]
     return x.numel() // width if width else 0
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
 
 
 def new_seed(like: Tensor) -> Tensor:

@@ -8,13 +8,16 @@ from torch.nn.modules import module as module_source
 _HAS_BACKWARD_PRE_HOOKS = hasattr(module_source, "_global_backward_pre_hooks")  # torch 2.0 on
 
 
-def is_unobserved(module: Module) -> bool:
-    """Whether no hook applies to the module, and its forward is that of its class."""
-    return not has_hooks(module.__dict__)
+def check_model(model: Module) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def has_hooks(attributes: dict[str, Any]) -> Any:
-    """Takes the module's __dict__, as that is quicker to read than the module."""
+    """Truthy if a hook applies to a module, or if its instance has been given another forward.
+
+    It takes the module's __dict__, which is quicker to read than the module.
+    """
     return (
         attributes["_forward_hooks"]
         or attributes["_forward_pre_hooks"]
@@ -30,11 +33,9 @@ def has_hooks(attributes: dict[str, Any]) -> Any:
     )
 
 
-def check_model(model: Module) -> None:
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-
-
-def own_class(module: Module) -> type:
-    kind = type(module)
-    return kind.__bases__[0] if "_dsops_replacement" in vars(kind) else kind
+def unpatched_class(module: Module) -> type:
+    """The module's class, or if `patch` has replaced that, the class that it had before."""
+    module_class = type(module)
+    if "_dsops_replacement" in vars(module_class):
+        return module_class.__bases__[0]
+    return module_class

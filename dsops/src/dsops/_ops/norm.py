@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm."""
+"""Layer norm and RMS norm. They share a kernel, which subtracts the mean if `center` is set."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,22 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsops._core import checks as _check
+from dsops._core import checks
 from dsops._core.declare import (
-    Args,
+    Call,
     Gradient,
+    Gradients,
     Input,
     Op,
     Option,
     Output,
-    columns,
-    leading,
-    per_column,
+    Saved,
+    column_input,
+    float_input,
+    one_per_column,
 )
-from dsops._core.launch import rows
+from dsops._core.launch import ceil_div, row_count
 from dsops._core.registry import define
 
-_PARAMETERS = (per_column("weight"), per_column("bias"))
 _OPTIONS = (
     Option("eps", "float"),
     Option("center", "bool"),
@@ -30,75 +31,115 @@ _OPTIONS = (
 )
 
 
-def _scratch(a: Args) -> int:
-    """Six terms for each row, and partial sums of dweight and dbias: on a GPU, for each block."""
-    if a.x.is_cuda:
-        parts = min(rows(a.x), torch.cuda.get_device_properties(a.x.device).multi_processor_count)
+def _backward_scratch_size(call: Call) -> int:
+    """Room for six terms of each row, and for partial sums of dweight and dbias."""
+    x = call.first
+    rows = row_count(x)
+    if x.is_cuda:
+        partial_sums = min(rows, torch.cuda.get_device_properties(x.device).multi_processor_count)
     else:
-        parts = min(-(-rows(a.x) // 16), 64)  # not the thread count, which must not change results
-    return int(6 * rows(a.x) + 2 * parts * a.x.shape[-1])
+        # Not the number of threads, which must not change the results.
+        partial_sums = min(ceil_div(rows, 16), 64)
+    return int(6 * rows + 2 * partial_sums * x.shape[-1])
 
 
-_norm_backward = define(
+_norm_backward_op = define(
     Op(
         "norm_backward",
-        (
-            *(leading("x"), per_column("weight"), Input("dy"), Input("dtotal", optional=True)),
-            *(Option("bias_dtype", "ScalarType?", number=None), *_OPTIONS),
+        arguments=(
+            float_input("x"),
+            column_input("weight"),
+            Input("dy"),
+            Input("dtotal", optional=True),
+            Option("bias_dtype", "ScalarType?", to_number=None),
+            *_OPTIONS,
         ),
-        (
+        outputs=(
             Output("dx"),
-            Output("dweight", columns, lambda a: a.weight.dtype, lambda a: a.weight is not None),
-            Output("dbias", columns, lambda a: a.bias_dtype, lambda a: a.bias_dtype is not None),
+            Output(
+                "dweight",
+                shape=one_per_column,
+                dtype=lambda call: call.weight.dtype,
+                is_present=lambda call: call.weight is not None,
+            ),
+            Output(
+                "dbias",
+                shape=one_per_column,
+                dtype=lambda call: call.bias_dtype,
+                is_present=lambda call: call.bias_dtype is not None,
+            ),
         ),
-        scratch=_scratch,
+        scratch_size=_backward_scratch_size,
     )
 )
 
 
-def _saved(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
-    return (x, weight), (None if bias is None else bias.dtype, *options)
+def _save_norm(
+    y: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any
+) -> Saved:
+    bias_dtype = None if bias is None else bias.dtype
+    return (x, weight), (bias_dtype, *options)
 
 
-def _backward(
-    saved: Sequence[Any],
-    options: Sequence[Any],
-    needed: Sequence[bool],
-    dy: Tensor,
-    *dtotal: Tensor,
-) -> tuple[Tensor | None, ...]:
-    dx, dweight, dbias = _norm_backward(*saved, dy, dtotal[0] if dtotal else None, *options)
-    inputs = 1 + len(dtotal)  # x, and the residual if there is one
-    return (
-        *[dx] * inputs,
-        dweight if needed[inputs] else None,
-        dbias if needed[inputs + 1] else None,
-    )
+def _norm_gradients(
+    tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+) -> Gradients:
+    x, weight = tensors
+    dx, dweight, dbias = _norm_backward_op(x, weight, dy, None, *constants)
+    return dx, dweight if needs_grad[1] else None, dbias if needs_grad[2] else None
 
 
-norm: Callable[..., Tensor] = define(
+norm_op: Callable[..., Tensor] = define(
     Op(
         "norm",
-        (leading("x"), *_PARAMETERS, *_OPTIONS),
-        gradient=Gradient(lambda y, *args: _saved(*args), _backward),
+        arguments=(float_input("x"), column_input("weight"), column_input("bias"), *_OPTIONS),
+        gradient=Gradient(_save_norm, _norm_gradients),
     )
 )
-add_norm: Callable[..., tuple[Tensor, Tensor]] = define(
+
+
+def _save_add_norm(
+    outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, *rest: Any
+) -> Saved:
+    y, total = outputs
+    return _save_norm(y, total, *rest)
+
+
+def _add_norm_gradients(
+    tensors: Sequence[Any],
+    constants: Sequence[Any],
+    needs_grad: Sequence[bool],
+    dy: Tensor,
+    dtotal: Tensor,
+) -> Gradients:
+    total, weight = tensors
+    dx, dweight, dbias = _norm_backward_op(total, weight, dy, dtotal, *constants)
+    return dx, dx, dweight if needs_grad[2] else None, dbias if needs_grad[3] else None
+
+
+add_norm_op: Callable[..., tuple[Tensor, Tensor]] = define(
     Op(
         "add_norm",
-        (leading("x"), Input("residual"), *_PARAMETERS, *_OPTIONS),
-        (Output("y"), Output("total")),
-        Gradient(lambda out, x, residual, *rest: _saved(out[1], *rest), _backward),
+        arguments=(
+            float_input("x"),
+            Input("residual"),
+            column_input("weight"),
+            column_input("bias"),
+            *_OPTIONS,
+        ),
+        outputs=(Output("y"), Output("total")),
+        gradient=Gradient(_save_add_norm, _add_norm_gradients),
     )
 )
 
 
-def _options(eps: float, center: bool, offset: float) -> tuple[float, bool, float]:
+def _checked_options(eps: float, center: bool, weight_offset: float) -> tuple[float, bool, float]:
+    # The usual values skip the full checks, which would show in the time of a call.
     if not (type(eps) is float and eps >= 0):
-        eps = _check.number("eps", eps, 0, math.inf)
-    if not (type(offset) is float and offset == 0):
-        offset = _check.number("weight_offset", offset, -3e38, 3e38)
-    return eps, center, offset
+        eps = checks.number("eps", eps, 0, math.inf)
+    if not (type(weight_offset) is float and weight_offset == 0):
+        weight_offset = checks.number("weight_offset", weight_offset, -3e38, 3e38)
+    return eps, center, weight_offset
 
 
 def layer_norm(
@@ -109,14 +150,14 @@ def layer_norm(
     weight_offset: float = 0.0,
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * (weight + weight_offset) + bias, for each row."""
-    return norm(x, weight, bias, *_options(eps, True, weight_offset))
+    return norm_op(x, weight, bias, *_checked_options(eps, True, weight_offset))
 
 
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float = 1e-6, weight_offset: float = 0.0
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * (weight + weight_offset), for each row."""
-    return norm(x, weight, None, *_options(eps, False, weight_offset))
+    return norm_op(x, weight, None, *_checked_options(eps, False, weight_offset))
 
 
 def add_layer_norm(
@@ -128,7 +169,7 @@ def add_layer_norm(
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns (layer_norm(total), total), where total = x + residual."""
-    return add_norm(x, residual, weight, bias, *_options(eps, True, weight_offset))
+    return add_norm_op(x, residual, weight, bias, *_checked_options(eps, True, weight_offset))
 
 
 def add_rms_norm(
@@ -139,4 +180,4 @@ def add_rms_norm(
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns (rms_norm(total), total), where total = x + residual."""
-    return add_norm(x, residual, weight, None, *_options(eps, False, weight_offset))
+    return add_norm_op(x, residual, weight, None, *_checked_options(eps, False, weight_offset))

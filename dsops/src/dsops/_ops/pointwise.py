@@ -3,108 +3,146 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from dsops._core import checks as _check
-from dsops._core.declare import SEED, Gradient, Input, Op, Option, Output, leading, per_column
-from dsops._core.launch import DTYPES, new_seed, rows
+from dsops._core import checks
+from dsops._core.declare import (
+    SEED,
+    Gradient,
+    Gradients,
+    Input,
+    Op,
+    Option,
+    Output,
+    Saved,
+    column_input,
+    float_input,
+    save_arguments,
+)
+from dsops._core.launch import DTYPES, new_seed
 from dsops._core.registry import define
+from dsops._ops.matmul import column_sums
 
-# The number of inputs of each op from `elementwise`. The selftest checks them all.
-ELEMENTWISE: dict[str, int] = {}
-_ERF, _P = Option("erf", "bool"), Option("p", "float")
+# The number of inputs of each op that `elementwise` has declared. The selftest checks them all.
+ELEMENTWISE_OPS: dict[str, int] = {}
+
+ERF = Option("erf", "bool")  # chooses the exact GELU over its tanh approximation
+_PROBABILITY = Option("p", "float")
 
 
-def _define(op: Op) -> Callable[..., Any]:
-    return define(op._replace(whole_dims=lambda a: 0))
+def _define_pointwise(op: Op) -> Callable[..., Any]:
+    """These ops reduce nothing, so a DTensor may be sharded along any dimension."""
+    return define(op._replace(unsharded_dims=lambda call: 0))
 
 
-def elementwise(name: str, *inputs: str, options: Sequence[Option] = ()) -> Callable[..., Tensor]:
+def elementwise(
+    name: str, *input_names: str, options: Sequence[Option] = ()
+) -> Callable[..., Tensor]:
     """Declares NAME(inputs) -> y, and NAME_backward(inputs, dy) -> dINPUT for each input."""
-    tensors, count = (leading(inputs[0]), *map(Input, inputs[1:])), len(inputs)
-    gradients = [Output(f"d{each}") for each in inputs]
-    kernel = _define(Op(f"{name}_backward", (*tensors, Input("dy"), *options), gradients))
+    first_name, *other_names = input_names
+    inputs = [float_input(first_name), *map(Input, other_names)]
+    backward_op = _define_pointwise(
+        Op(
+            f"{name}_backward",
+            arguments=(*inputs, Input("dy"), *options),
+            outputs=[Output(f"d{input_name}") for input_name in input_names],
+        )
+    )
 
-    def backward(saved: Sequence[Any], others: Sequence[Any], _: Any, dy: Tensor) -> Any:
-        result = kernel(*saved, dy, *others)
-        return result if count > 1 else (result,)
+    def gradients(
+        tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+    ) -> Gradients:
+        result = backward_op(*tensors, dy, *constants)
+        return tuple(result) if other_names else (result,)
 
-    ELEMENTWISE[name] = count
-    gradient = Gradient(lambda y, *args: (args[:count], args[count:]), backward)
-    return _define(Op(name, (*tensors, *options), gradient=gradient))
+    ELEMENTWISE_OPS[name] = len(inputs)
+    gradient = Gradient(save_arguments(len(inputs)), gradients)
+    return _define_pointwise(Op(name, arguments=(*inputs, *options), gradient=gradient))
 
 
-def _is_erf(approximate: str) -> bool:
-    _check.choice("approximate", approximate, ("tanh", "none"))
+def _uses_erf(approximate: str) -> bool:
+    checks.choice("approximate", approximate, ("tanh", "none"))
     return approximate == "none"
 
 
-_swiglu = elementwise("swiglu", "gate", "up")
-_geglu = elementwise("geglu", "gate", "up", options=[_ERF])
+_swiglu_op = elementwise("swiglu", "gate", "up")
+_geglu_op = elementwise("geglu", "gate", "up", options=[ERF])
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up."""
-    return _swiglu(gate, up)
+    return _swiglu_op(gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: str = "tanh") -> Tensor:
     """gelu(gate) * up. `approximate` is "tanh" or "none", as in torch."""
-    return _geglu(gate, up, _is_erf(approximate))
+    return _geglu_op(gate, up, _uses_erf(approximate))
 
 
-def _column_sums(dx: Tensor, dtype: torch.dtype) -> Tensor:
-    return dx.reshape(rows(dx), dx.shape[-1]).sum(0, dtype=dtype)
+_bias_gelu_backward_op = _define_pointwise(
+    Op(
+        "bias_gelu_backward",
+        arguments=(float_input("x"), column_input("bias"), ERF, Input("dy")),
+        outputs=[Output("dx")],
+    )
+)
 
 
-_GELU = (leading("x"), per_column("bias"), _ERF)
-_gelu_backward = _define(Op("bias_gelu_backward", (*_GELU, Input("dy")), [Output("dx")]))
+def _bias_gelu_gradients(
+    tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+) -> Gradients:
+    x, bias = tensors
+    (erf,) = constants
+    dx = _bias_gelu_backward_op(x, bias, erf, dy)
+    dbias = column_sums(dx, bias.dtype) if needs_grad[1] else None
+    return dx, dbias
 
 
-def _gelu_gradients(
-    saved: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], dy: Tensor
-) -> Any:
-    dx = _gelu_backward(*saved, *others, dy)
-    return dx, _column_sums(dx, saved[1].dtype) if needed[1] else None
-
-
-_gelu: Callable[..., Tensor] = _define(
+_bias_gelu_op: Callable[..., Tensor] = _define_pointwise(
     Op(
         "bias_gelu",
-        _GELU,
-        gradient=Gradient(lambda y, *args: (args[:2], args[2:]), _gelu_gradients),
+        arguments=(float_input("x"), column_input("bias"), ERF),
+        gradient=Gradient(save_arguments(tensor_count=2), _bias_gelu_gradients),
     )
 )
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None, approximate: str = "tanh") -> Tensor:
     """gelu(x + bias). `approximate` is "tanh" or "none", as in torch."""
-    return _gelu(x, bias, _is_erf(approximate))
+    return _bias_gelu_op(x, bias, _uses_erf(approximate))
 
 
-_dropout_backward = _define(Op("dropout_backward", (leading("dy"), _P, SEED), [Output("dx")]))
+_dropout_backward_op = _define_pointwise(
+    Op(
+        "dropout_backward",
+        arguments=(float_input("dy"), _PROBABILITY, SEED),
+        outputs=[Output("dx")],
+    )
+)
 
 
-def _dropout_saved(
-    y: Tensor, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, seed: Any
-) -> Any:
-    return (seed,), (p, None if bias is None else bias.dtype)
+def _save_dropout(
+    y: Tensor, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, seed: Tensor | None
+) -> Saved:
+    bias_dtype = None if bias is None else bias.dtype
+    return (seed,), (p, bias_dtype)
 
 
 def _dropout_gradients(
-    saved: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], dy: Tensor
-) -> Any:
-    (seed,), (p, bias_dtype) = saved, others
-    dx = dy if seed is None else _dropout_backward(dy, p, seed)
-    return dx, _column_sums(dx, bias_dtype) if needed[1] else None, dy
+    tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+) -> Gradients:
+    (seed,) = tensors
+    p, bias_dtype = constants
+    dx = dy if seed is None else _dropout_backward_op(dy, p, seed)
+    dbias = column_sums(dx, bias_dtype) if needs_grad[1] else None
+    return dx, dbias, dy
 
 
-_dropout: Callable[..., Tensor] = _define(
+_bias_dropout_add_op: Callable[..., Tensor] = _define_pointwise(
     Op(
         "bias_dropout_add",
-        (leading("x"), per_column("bias"), Input("residual"), _P, SEED),
-        gradient=Gradient(_dropout_saved, _dropout_gradients),
+        arguments=(float_input("x"), column_input("bias"), Input("residual"), _PROBABILITY, SEED),
+        gradient=Gradient(_save_dropout, _dropout_gradients),
     )
 )
 
@@ -113,8 +151,8 @@ def bias_dropout_add(
     x: Tensor, bias: Tensor | None, residual: Tensor, p: float, training: bool = True
 ) -> Tensor:
     """dropout(x + bias, p) + residual. The backward pass redraws the mask, so none is stored."""
-    p = _check.number("p", p, 0, 1)
+    p = checks.number("p", p, 0, 1)
     if not training or p == 0:
-        return _dropout(x, bias, residual, 0.0, None)
-    _check.tensor("x", x, DTYPES)
-    return _dropout(x, bias, residual, p, new_seed(x))
+        return _bias_dropout_add_op(x, bias, residual, 0.0, None)
+    checks.tensor("x", x, DTYPES)  # before new_seed reads its device
+    return _bias_dropout_add_op(x, bias, residual, p, new_seed(x))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dsops._core.launch import ceil_div
+
 
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float = 1e-6, weight_offset: float = 0.0
@@ -41,15 +43,17 @@ def softmax(
     causal: bool = False,
     align: str = "first",
 ) -> Tensor:
-    z = x * scale
-    if mask is not None:
-        z = z.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else z + mask
+    logits = x * scale
+    if mask is not None and mask.dtype == torch.bool:
+        logits = logits.masked_fill(~mask, -math.inf)
+    elif mask is not None:
+        logits = logits + mask
     if causal:
-        cached = x.shape[-1] - x.shape[-2] if align == "last" else 0
-        future = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1 + cached)
-        z = z.masked_fill(future, -math.inf)
-    hidden = (z == -math.inf).all(-1, keepdim=True)
-    return z.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
+        cached_keys = x.shape[-1] - x.shape[-2] if align == "last" else 0
+        future = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1 + cached_keys)
+        logits = logits.masked_fill(future, -math.inf)
+    is_fully_masked = (logits == -math.inf).all(-1, keepdim=True)
+    return logits.masked_fill(is_fully_masked, 0).softmax(-1).masked_fill(is_fully_masked, 0)
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None, approximate: str = "tanh") -> Tensor:
@@ -74,14 +78,16 @@ def rotary(
 ) -> Tensor:
     if positions is not None:
         cos, sin = cos[positions], sin[positions]
-    pairs, heads = cos.shape[-1], -3 if heads_first else -2
-    cos, sin = cos.unsqueeze(heads), sin.unsqueeze(heads)
-    head, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
-    a, b = (
-        (head[..., ::2], head[..., 1::2]) if interleaved else (head[..., :pairs], head[..., pairs:])
-    )
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
-    return torch.cat([turned.flatten(-2), rest], -1)
+    heads_dim = -3 if heads_first else -2
+    cos, sin = cos.unsqueeze(heads_dim), sin.unsqueeze(heads_dim)
+    pair_count = cos.shape[-1]
+    to_rotate, rest = x[..., : 2 * pair_count], x[..., 2 * pair_count :]
+    if interleaved:
+        u, v = to_rotate[..., ::2], to_rotate[..., 1::2]
+    else:
+        u, v = to_rotate[..., :pair_count], to_rotate[..., pair_count:]
+    rotated = torch.stack([u * cos - v * sin, u * sin + v * cos], -1 if interleaved else -2)
+    return torch.cat([rotated.flatten(-2), rest], -1)
 
 
 def rotary_qk(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -91,14 +97,16 @@ def rotary_qk(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 def rotary_per_column(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool
 ) -> tuple[Tensor, Tensor]:
-    width, heads = cos.shape[-1], -3 if heads_first else -2
-    cos, sin = cos.unsqueeze(heads), sin.unsqueeze(heads)
+    heads_dim = -3 if heads_first else -2
+    cos, sin = cos.unsqueeze(heads_dim), sin.unsqueeze(heads_dim)
+    width = cos.shape[-1]
 
-    def turned(x: Tensor) -> Tensor:
-        a, b = x[..., :width].chunk(2, -1)
-        return torch.cat([x[..., :width] * cos + torch.cat([-b, a], -1) * sin, x[..., width:]], -1)
+    def rotate(x: Tensor) -> Tensor:
+        to_rotate, rest = x[..., :width], x[..., width:]
+        u, v = to_rotate.chunk(2, -1)
+        return torch.cat([to_rotate * cos + torch.cat([-v, u], -1) * sin, rest], -1)
 
-    return turned(q), turned(k)
+    return rotate(q), rotate(k)
 
 
 def cross_entropy(
@@ -108,8 +116,10 @@ def cross_entropy(
     softcap: float | None = None,
     **options: Any,
 ) -> Tensor:
-    z = logits if softcap is None else softcap * (logits / softcap).tanh()
-    loss = functional.cross_entropy(z.reshape(-1, z.shape[-1]), target.flatten(), weight, **options)
+    if softcap is not None:
+        logits = softcap * (logits / softcap).tanh()
+    rows = logits.reshape(-1, logits.shape[-1])
+    loss = functional.cross_entropy(rows, target.flatten(), weight, **options)
     return loss.view(target.shape) if loss.dim() else loss
 
 
@@ -119,21 +129,28 @@ def linear_cross_entropy(
     return cross_entropy(functional.linear(x, weight, bias), target, **options)
 
 
-def _philox(seed: Tensor, counter: Tensor) -> Tensor:
+def philox(seed: Tensor, counter: Tensor) -> Tensor:
     """Philox4x32-10: four 32-bit words for each counter, along a new last dimension."""
-    low = 0xFFFFFFFF
-    a, b, c, d = counter & low, counter >> 32, seed & low, seed >> 32
-    for step in range(10):
-        key0, key1 = step * 0x9E3779B9, step * 0xBB67AE85
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # these wrap, which keeps the low 64 bits
-        a, b, c, d = second >> 32 ^ b ^ key0, second, first >> 32 ^ d ^ key1, first
-        a, b, c, d = a & low, b & low, c & low, d & low
+    low_half = 0xFFFFFFFF
+    a, b = counter & low_half, counter >> 32
+    c, d = seed & low_half, seed >> 32
+    for round_number in range(10):
+        key0 = round_number * 0x9E3779B9
+        key1 = round_number * 0xBB67AE85
+        # These products wrap, which keeps their low 64 bits.
+        product0 = a * 0xD2511F53
+        product1 = c * 0xCD9E8D57
+        a = ((product1 >> 32) ^ b ^ key0) & low_half
+        b = product1 & low_half
+        c = ((product0 >> 32) ^ d ^ key1) & low_half
+        d = product0 & low_half
     return torch.stack([a, b, c, d], -1)
 
 
 def random_words(blocks: int, device: torch.device) -> Tensor:
+    """The [blocks, 4] random words that a kernel would draw at this point."""
     seed = torch.randint(2**63 - 1, (1,), device=device)
-    return _philox(seed, torch.arange(blocks, device=device))
+    return philox(seed, torch.arange(blocks, device=device))
 
 
 def bias_dropout_add(
@@ -142,6 +159,8 @@ def bias_dropout_add(
     """Drops the same elements as the kernel does after the same torch.manual_seed."""
     y = x if bias is None else x + bias
     if training and p > 0:
-        words = random_words(-(-x.numel() // 4), x.device).flatten()[: x.numel()].view(x.shape)
-        y = y * (words >> 8 >= round(p * 2**24)) * (1 / (1 - p) if p < 1 else 0)
+        words = random_words(ceil_div(x.numel(), 4), x.device).flatten()[: x.numel()]
+        is_kept = (words.view(x.shape) >> 8) >= round(p * 2**24)
+        gain = 1 / (1 - p) if p < 1 else 0
+        y = y * is_kept * gain
     return y + residual

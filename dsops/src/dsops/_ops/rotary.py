@@ -1,4 +1,8 @@
-"""Rotary position embedding."""
+"""Rotary position embedding.
+
+`cos` and `sin` are called the tables. The kernels take a `sign` for the angles, because the
+gradient of a rotation is the opposite rotation.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,129 +10,210 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsops._core.declare import Args, Gradient, Input, Op, Option, Output, leading, own_or_fp32
+from dsops._core.declare import (
+    Call,
+    Gradient,
+    Gradients,
+    Input,
+    Op,
+    Option,
+    Output,
+    Saved,
+    float_input,
+    same_dtype_or_fp32,
+)
 from dsops._core.modes import in_transform
 from dsops._core.registry import define
 
 
-def _seq_dim(a: Args) -> int:
-    return 2 if a.heads_first else 1
+def _seq_dim(call: Call) -> int:
+    return 2 if call.heads_first else 1
 
 
-def _check_shapes(names: Sequence[str], a: Args) -> None:
-    order = "heads, seq" if a.heads_first else "seq, heads"
-    for name in names:
-        if (x := getattr(a, name)).dim() != 4:
-            raise ValueError(f"{name} has shape {list(x.shape)}; expected [batch, {order}, dim]")
-        if any(x.shape[d] != a.first.shape[d] for d in (0, _seq_dim(a), 3)):
-            raise ValueError(f"{name} has shape {list(x.shape)}; expected q's, but for the heads")
-    batch, seq, dim = (a.first.shape[d] for d in (0, _seq_dim(a), 3))
+def _batch_seq_width(x: Tensor, call: Call) -> tuple[int, int, int]:
+    return x.shape[0], x.shape[_seq_dim(call)], x.shape[3]
 
-    def is_per_token(shape: Sequence[int]) -> bool:
-        has_batch = len(shape) == 2 and (shape[0] == batch or shape[0] == 1)
-        return (len(shape) == 1 or has_batch) and shape[-1] == seq
 
-    if a.positions is None:
-        fits, expected = is_per_token(a.cos.shape[:-1]), f"[{seq}, N] or [{batch}, {seq}, N]"
-    elif is_per_token(a.positions.shape):
-        fits, expected = a.cos.dim() == 2, "[positions, N]"
+def _check_four_dims(name: str, x: Tensor, call: Call) -> None:
+    if x.dim() != 4:
+        order = "heads, seq" if call.heads_first else "seq, heads"
+        raise ValueError(f"{name} has shape {list(x.shape)}; expected [batch, {order}, dim]")
+
+
+def _is_per_token(shape: Sequence[int], batch: int, seq: int) -> bool:
+    """Whether the shape is [seq], [1, seq] or [batch, seq]."""
+    if len(shape) == 1:
+        return shape[0] == seq
+    return len(shape) == 2 and (shape[0] == batch or shape[0] == 1) and shape[1] == seq
+
+
+def _check_tables(call: Call, columns_per_angle: int) -> None:
+    batch, seq, width = _batch_seq_width(call.first, call)
+    if call.positions is None:
+        has_right_rows = _is_per_token(call.cos.shape[:-1], batch, seq)
+        expected = f"[{seq}, N] or [{batch}, {seq}, N]"
+    elif _is_per_token(call.positions.shape, batch, seq):
+        has_right_rows = call.cos.dim() == 2
+        expected = "[positions, N]"
     else:
-        shape = list(a.positions.shape)
+        shape = list(call.positions.shape)
         raise ValueError(f"positions has shape {shape}; expected [{seq}] or [{batch}, {seq}]")
-    if not fits or a.cos.shape[-1] * (1 if getattr(a, "per_column", False) else 2) > dim:
+    if not has_right_rows or call.cos.shape[-1] * columns_per_angle > width:
         raise ValueError(
-            f"cos has shape {list(a.cos.shape)}; expected {expected}, "
-            f"where N is half the rotated columns: at most {dim // 2}"
+            f"cos has shape {list(call.cos.shape)}; expected {expected}, "
+            f"where N is half the rotated columns: at most {width // 2}"
         )
 
 
-def _token_axes(shape: Sequence[int], a: Args) -> Mapping[int, int]:
-    has_batch = len(shape) == 2 and shape[0] == a.first.shape[0]
-    return {_seq_dim(a): len(shape) - 1} | ({0: 0} if has_batch else {})
+def _check_rotary(call: Call) -> None:
+    _check_four_dims("x", call.x, call)
+    _check_tables(call, columns_per_angle=2)
 
 
-def _table_axes(a: Args) -> Mapping[int, int]:
-    return _token_axes(a.cos.shape[:-1], a) if a.positions is None else {}
+def _check_rotary_qk(call: Call) -> None:
+    _check_four_dims("q", call.q, call)
+    _check_four_dims("k", call.k, call)
+    if _batch_seq_width(call.k, call) != _batch_seq_width(call.q, call):
+        raise ValueError(f"k has shape {list(call.k.shape)}; expected q's, but for the heads")
+    _check_tables(call, columns_per_angle=1 if call.per_column else 2)
 
 
-def _table_gradients(x: Tensor, dy: Tensor, a: Args) -> list[Tensor]:
-    """Learned angles are rare, so torch's own ops serve."""
-    pairs, heads = a.cos.shape[-1], 1 if a.heads_first else 2
-
-    def halves(t: Tensor) -> tuple[Tensor, Tensor]:
-        rotated = t.narrow(-1, 0, 2 * pairs).float()
-        if a.interleaved:
-            return rotated[..., ::2], rotated[..., 1::2]
-        return rotated[..., :pairs], rotated[..., pairs:]
-
-    (u, v), (du, dv) = halves(x), halves(dy)
-    per_token = [(u * du + v * dv).sum(heads), a.sign * (u * dv - v * du).sum(heads)]
-    if a.positions is None:
-        return [part.sum_to_size(a.cos.shape) for part in per_token]
-    index = a.positions.expand(per_token[0].shape[:2]).reshape(-1)
-    return [
-        part.new_zeros(a.cos.shape).index_add(0, index, part.reshape(len(index), pairs))
-        for part in per_token
-    ]
+def _dims_shared_by_tokens(token_shape: Sequence[int], call: Call) -> Mapping[int, int]:
+    """For an input that starts with [seq] or [batch, seq]."""
+    shared = {_seq_dim(call): len(token_shape) - 1}
+    if len(token_shape) == 2 and token_shape[0] == call.first.shape[0]:
+        shared[0] = 0
+    return shared
 
 
-def _define(
-    name: str, inputs: Sequence[Input], outputs: Sequence[Output], *more: Option
-) -> Callable[..., Any]:
-    count = len(inputs)
+def _dims_shared_by_tables(call: Call) -> Mapping[int, int]:
+    if call.positions is not None:
+        return {}
+    return _dims_shared_by_tokens(call.cos.shape[:-1], call)
 
-    def save(_: Any, *args: Any) -> Any:
-        cos, sin, interleaved, sign, positions, *layout = args[count:]
+
+# The arguments that follow the tensors to rotate.
+_ANGLES = (
+    Input("cos", None, same_dtype_or_fp32, shared_dims=_dims_shared_by_tables),
+    Input(
+        "sin", lambda call: call.cos.shape, same_dtype_or_fp32, shared_dims=_dims_shared_by_tables
+    ),
+    Option("interleaved", "bool"),
+    Option("sign", "float"),
+    Input(
+        "positions",
+        shape=None,
+        dtypes=lambda call: (torch.int64,),
+        optional=True,
+        shared_dims=lambda call: _dims_shared_by_tokens(call.positions.shape, call),
+        default="None",
+    ),
+    Option("heads_first", "bool", default="False"),
+)
+
+
+def _split_pairs(x: Tensor, pair_count: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """The first and the second member of every rotated pair, in fp32."""
+    rotated = x.narrow(-1, 0, 2 * pair_count).float()
+    if interleaved:
+        return rotated[..., ::2], rotated[..., 1::2]
+    return rotated[..., :pair_count], rotated[..., pair_count:]
+
+
+def _sum_into_table(per_token: Tensor, table: Tensor, positions: Tensor | None) -> Tensor:
+    """Adds up the gradients of the tokens that use the same row of a table."""
+    if positions is None:
+        return per_token.sum_to_size(table.shape)
+    rows = positions.expand(per_token.shape[:2]).reshape(-1)
+    by_token = per_token.reshape(len(rows), table.shape[-1])
+    return per_token.new_zeros(table.shape).index_add(0, rows, by_token)
+
+
+def _table_gradients(
+    x: Tensor, dy: Tensor, cos: Tensor, positions: Tensor | None, constants: Sequence[Any]
+) -> tuple[Tensor, Tensor]:
+    """dcos and dsin, in fp32. Learned angles are rare, so these have no kernel."""
+    interleaved, sign, heads_first = constants[:3]
+    heads_dim = 1 if heads_first else 2
+    u, v = _split_pairs(x, cos.shape[-1], interleaved)
+    du, dv = _split_pairs(dy, cos.shape[-1], interleaved)
+    dcos = (u * du + v * dv).sum(heads_dim)
+    dsin = sign * (u * dv - v * du).sum(heads_dim)
+    return _sum_into_table(dcos, cos, positions), _sum_into_table(dsin, cos, positions)
+
+
+def _saver(input_count: int) -> Callable[..., Saved]:
+    """The rotated inputs are saved last, and only for the gradients of the tables."""
+
+    def save(output: Any, *args: Any) -> Saved:
+        cos, sin, interleaved, sign, positions, *layout = args[input_count:]
+        constants = (interleaved, sign, *layout)
         # Under nested transforms, an outer one may want a gradient that the tables do not show.
-        is_needed = cos.requires_grad or sin.requires_grad or in_transform()
-        return (cos, sin, positions, *args[:count] * is_needed), (interleaved, sign, *layout)
+        if cos.requires_grad or sin.requires_grad or in_transform():
+            return (cos, sin, positions, *args[:input_count]), constants
+        return (cos, sin, positions), constants
 
-    def backward(
-        saved: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], *dys: Tensor
-    ) -> Any:
-        (cos, sin, positions, *xs), (interleaved, sign, *layout) = saved, others
-        dxs = call(*dys, cos, sin, interleaved, -sign, positions, *layout)
-        dxs = dxs if count > 1 else (dxs,)
-        if not (needed[count] or needed[count + 1]):
-            return dxs
-        a = op.named((*xs, cos, sin, interleaved, sign, positions, *layout))
-        if getattr(a, "per_column", False):
-            raise NotImplementedError(
-                "dsops has no gradient for a transformers model's cos and sin"
-            )
-        parts = [_table_gradients(x, dy, a) for x, dy in zip(xs, dys, strict=True)]
-        dcos, dsin = (sum(column[1:], column[0]) for column in zip(*parts, strict=True))
-        return *dxs, dcos.to(cos.dtype), dsin.to(sin.dtype)
+    return save
 
-    arguments: Sequence[Input | Option] = (
-        *inputs,
-        Input("cos", None, own_or_fp32, axes=_table_axes),
-        Input("sin", lambda a: a.cos.shape, own_or_fp32, axes=_table_axes),
-        Option("interleaved", "bool"),
-        Option("sign", "float"),
-        Input(
-            "positions",
-            None,
-            lambda a: (torch.int64,),
-            True,
-            axes=lambda a: _token_axes(a.positions.shape, a),
-            default="None",
-        ),
-        Option("heads_first", "bool", default="False"),
-        *more,
+
+def _rotary_gradients(
+    tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+) -> Gradients:
+    cos, sin, positions = tensors[:3]
+    interleaved, sign, heads_first = constants
+    dx = _rotary_op(dy, cos, sin, interleaved, -sign, positions, heads_first)
+    if not (needs_grad[1] or needs_grad[2]):
+        return (dx,)
+    (x,) = tensors[3:]
+    dcos, dsin = _table_gradients(x, dy, cos, positions, constants)
+    return dx, dcos.to(cos.dtype), dsin.to(sin.dtype)
+
+
+def _rotary_qk_gradients(
+    tensors: Sequence[Any],
+    constants: Sequence[Any],
+    needs_grad: Sequence[bool],
+    dq_out: Tensor,
+    dk_out: Tensor,
+) -> Gradients:
+    cos, sin, positions = tensors[:3]
+    interleaved, sign, heads_first, per_column = constants
+    dq, dk = _rotary_qk_op(
+        dq_out, dk_out, cos, sin, interleaved, -sign, positions, heads_first, per_column
     )
-    names = [declared.name for declared in inputs]
-    op = Op(name, arguments, outputs, Gradient(save, backward), lambda a: _check_shapes(names, a))
-    call = define(op)
-    return call
+    if not (needs_grad[2] or needs_grad[3]):
+        return dq, dk
+    if per_column:
+        raise NotImplementedError("dsops has no gradient for a transformers model's cos and sin")
+    q, k = tensors[3:]
+    dcos_from_q, dsin_from_q = _table_gradients(q, dq_out, cos, positions, constants)
+    dcos_from_k, dsin_from_k = _table_gradients(k, dk_out, cos, positions, constants)
+    dcos = dcos_from_q + dcos_from_k
+    dsin = dsin_from_q + dsin_from_k
+    return dq, dk, dcos.to(cos.dtype), dsin.to(sin.dtype)
 
 
-_rotary: Callable[..., Tensor] = _define("rotary", [leading("x")], [Output("y")])
-_rotary_qk: Callable[..., tuple[Tensor, Tensor]] = _define(
-    "rotary_qk",
-    [leading("q"), Input("k", None, axes=lambda a: {0: 0, 1: 1, 2: 2})],
-    [Output("q_out"), Output("k_out", lambda a: a.k.shape)],
-    Option("per_column", "bool", default="False"),
+_rotary_op: Callable[..., Tensor] = define(
+    Op(
+        "rotary",
+        arguments=(float_input("x"), *_ANGLES),
+        gradient=Gradient(_saver(input_count=1), _rotary_gradients),
+        check=_check_rotary,
+    )
+)
+_rotary_qk_op: Callable[..., tuple[Tensor, Tensor]] = define(
+    Op(
+        "rotary_qk",
+        arguments=(
+            float_input("q"),
+            Input("k", shape=None, shared_dims=lambda call: {0: 0, 1: 1, 2: 2}),
+            *_ANGLES,
+            Option("per_column", "bool", default="False"),
+        ),
+        outputs=(Output("q_out"), Output("k_out", lambda call: call.k.shape)),
+        gradient=Gradient(_saver(input_count=2), _rotary_qk_gradients),
+        check=_check_rotary_qk,
+    )
 )
 
 
@@ -147,7 +232,7 @@ def rotary(
     `positions`, [seq] or [batch, seq], picks each token's row of cos and sin; one beyond them gives
     NaN. With `heads_first`, x is [batch, heads, seq, dim].
     """
-    return _rotary(x, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first))
+    return _rotary_op(x, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first))
 
 
 def rotary_qk(
@@ -160,11 +245,13 @@ def rotary_qk(
     heads_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rotary` of both, in one launch. They may differ in their number of heads."""
-    return _rotary_qk(q, k, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first), False)
+    return _rotary_qk_op(
+        q, k, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first), False
+    )
 
 
 def rotary_per_column(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool
 ) -> tuple[Tensor, Tensor]:
-    """As in transformers, cos and sin have an entry for each rotated column."""
-    return _rotary_qk(q, k, cos, sin, False, 1.0, None, heads_first, True)
+    """`rotary_qk` with the tables of transformers, which have an entry for each rotated column."""
+    return _rotary_qk_op(q, k, cos, sin, False, 1.0, None, heads_first, True)

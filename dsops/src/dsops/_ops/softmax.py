@@ -6,50 +6,83 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsops._core import checks as _check
-from dsops._core.declare import Args, Gradient, Input, Op, Option, Output, leading, own_or_fp32
+from dsops._core import checks
+from dsops._core.declare import (
+    Call,
+    Gradient,
+    Gradients,
+    Input,
+    Op,
+    Option,
+    Output,
+    Saved,
+    float_input,
+)
 from dsops._core.registry import define
 
-_SCALE = Option("scale", "Scalar")  # which unlike a float may be symbolic
+_SCALE = Option("scale", "Scalar")  # unlike a float, a Scalar may be symbolic
 
-_softmax_backward = define(
-    Op("softmax_backward", (leading("y"), Input("dy"), _SCALE), [Output("dx")])
+_softmax_backward_op = define(
+    Op(
+        "softmax_backward",
+        arguments=(float_input("y"), Input("dy"), _SCALE),
+        outputs=[Output("dx")],
+    )
 )
 
 
-def _backward(
-    saved: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], dy: Tensor
-) -> Any:
-    (y, mask), (scale,) = saved, others
-    if not needed[2]:
-        return (_softmax_backward(y, dy, scale),)
-    dz = _softmax_backward(y, dy, 1.0)
-    return dz * scale, None, dz.to(mask.dtype).sum_to_size(mask.shape)
+def _save(y: Tensor, x: Tensor, scale: float, mask: Tensor | None, *causal_options: bool) -> Saved:
+    return (y, mask), (scale,)
 
 
-def _check_shapes(a: Args) -> None:
-    shape = list(a.x.shape)
-    if a.causal and len(shape) < 2:
+def _gradients(
+    tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+) -> Gradients:
+    y, mask = tensors
+    (scale,) = constants
+    mask_needs_grad = needs_grad[2]
+    if not mask_needs_grad:
+        return (_softmax_backward_op(y, dy, scale),)
+    dlogits = _softmax_backward_op(y, dy, 1.0)  # where the logits are x * scale + mask
+    return dlogits * scale, None, dlogits.to(mask.dtype).sum_to_size(mask.shape)
+
+
+def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    if len(shape) > len(target):
+        return False
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return all(size == 1 or size == target_size for size, target_size in pairs)
+
+
+def _check_shapes(call: Call) -> None:
+    shape = list(call.x.shape)
+    if call.causal and len(shape) < 2:
         raise ValueError(f"x has shape {shape}; causal needs [..., queries, keys]")
-    if a.mask is not None:
-        pairs = zip(reversed(a.mask.shape), reversed(shape), strict=False)
-        if a.mask.dim() > len(shape) or any(m != 1 and m != n for m, n in pairs):
-            raise ValueError(
-                f"mask has shape {list(a.mask.shape)}; expected one that broadcasts to {shape}"
-            )
+    if call.mask is not None and not _broadcasts_to(call.mask.shape, shape):
+        raise ValueError(
+            f"mask has shape {list(call.mask.shape)}; expected one that broadcasts to {shape}"
+        )
 
 
-_softmax: Callable[..., Tensor] = define(
+_softmax_op: Callable[..., Tensor] = define(
     Op(
         "softmax",
-        (
-            *(leading("x"), _SCALE),
-            Input("mask", None, lambda a: (torch.bool, *own_or_fp32(a)), True, "broadcast"),
-            *(Option("causal", "bool"), Option("align_last", "bool", default="False")),
+        arguments=(
+            float_input("x"),
+            _SCALE,
+            Input(
+                "mask",
+                shape=None,
+                dtypes=lambda call: (torch.bool, call.x.dtype, torch.float32),
+                optional=True,
+                layout="broadcast",
+            ),
+            Option("causal", "bool"),
+            Option("align_last", "bool", default="False"),
         ),
-        gradient=Gradient(lambda y, x, scale, mask, *_: ((y, mask), (scale,)), _backward),
+        gradient=Gradient(_save, _gradients),
         check=_check_shapes,
-        whole_dims=lambda a: 2 if a.causal else 1,
+        unsharded_dims=lambda call: 2 if call.causal else 1,
     )
 )
 
@@ -67,8 +100,8 @@ def softmax(
     `causal`, query i sees keys 0 to i. Both are as in scaled_dot_product_attention, and combine.
     With align="last" the last query sees the last key instead, as with a KV cache.
     """
-    _check.choice("align", align, ("first", "last"))
+    checks.choice("align", align, ("first", "last"))
     if align == "last" and not causal:
         raise ValueError("align is 'last', which places a causal mask; expected causal=True too")
-    scale = _check.number("scale", scale, -3e38, 3e38)
-    return _softmax(x, scale, mask, bool(causal), align == "last")
+    scale = checks.number("scale", scale, -3e38, 3e38)
+    return _softmax_op(x, scale, mask, bool(causal), align == "last")

@@ -1,6 +1,7 @@
 """When a module's call may be skipped, and which tensors the kernels take."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,57 +17,70 @@ from dsops._core.modules import has_hooks
 # Keywords that transformers hands from a model's call to each layer and to the loss.
 COMMON_KEYWORDS = frozenset(
     (
-        *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
-        *("use_cache", "is_causal", "position_ids", "cache_position", "token_type_ids"),
-        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+        "cache_position",
+        "cu_seq_lens_k",
+        "cu_seq_lens_q",
+        "is_causal",
+        "max_length_k",
+        "max_length_q",
+        "output_attentions",
+        "output_hidden_states",
+        "output_router_logits",
+        "position_ids",
+        "return_dict",
+        "seq_idx",
+        "token_type_ids",
+        "use_cache",
     )
 )
 LOSS_KEYWORDS = frozenset(("num_items_in_batch", "ignore_index", "shift_labels"))
 
 
-def _if_torchs(function: Any, source: Any) -> Any:
-    """None if another library has already replaced the function."""
-    return function if getattr(function, "__globals__", None) is vars(source) else None
+def _if_defined_in(python_module: ModuleType, function: Any) -> Any:
+    """The function, or None if another library has already put one in the place of torch's."""
+    return function if getattr(function, "__globals__", None) is vars(python_module) else None
 
 
-_MODULE_CALL = _if_torchs(Module.__call__, module_source)
-_MODULE_CALL_IMPL = _if_torchs(Module._call_impl, module_source)
-_LINEAR_FORWARD = _if_torchs(Linear.forward, linear_source)
-_LINEAR = torch._C._nn.linear
+_MODULE_CALL = _if_defined_in(module_source, Module.__call__)
+_MODULE_CALL_IMPL = _if_defined_in(module_source, Module._call_impl)
+_LINEAR_FORWARD = _if_defined_in(linear_source, Linear.forward)
+_FUNCTIONAL_LINEAR = torch._C._nn.linear
 
 
 def only_runs_forward(module: Module) -> bool:
     """Whether calling the module does nothing but run the forward of its class."""
-    kind, attributes = type(module), module.__dict__
+    module_class, attributes = type(module), module.__dict__
     return (
-        kind.__call__ is _MODULE_CALL
-        and kind._call_impl is _MODULE_CALL_IMPL
+        module_class.__call__ is _MODULE_CALL
+        and module_class._call_impl is _MODULE_CALL_IMPL
         and "_compiled_call_impl" not in attributes
         and not has_hooks(attributes)
     )
 
 
-def called(module: Module) -> Callable[..., Any]:
+def quickest_callable(module: Module) -> Callable[..., Any]:
     """The module, or its forward if a call would only add its microseconds to that."""
     return module.forward if only_runs_forward(module) else module
 
 
-def linear_is_torchs() -> bool:
-    return Linear.forward is _LINEAR_FORWARD and functional.linear is _LINEAR
+def linear_is_unmodified() -> bool:
+    return Linear.forward is _LINEAR_FORWARD and functional.linear is _FUNCTIONAL_LINEAR
 
 
-def plain_parameters(layer: Any) -> dict[str, Any] | None:
-    """The weight and the bias, if calling the layer is torch's product with them."""
-    if type(layer) is not Linear or not (linear_is_torchs() and only_runs_forward(layer)):
+def plain_linear_parameters(layer: Any) -> dict[str, Any] | None:
+    """The weight and the bias, if calling the layer does nothing but torch's product."""
+    if type(layer) is not Linear or not (linear_is_unmodified() and only_runs_forward(layer)):
         return None
     attributes = layer.__dict__
     parameters: dict[str, Any] = attributes["_parameters"]
     if "weight" in attributes or "bias" in attributes:
         return None
-    return parameters if "weight" in parameters and "bias" in parameters else None
+    if "weight" not in parameters or "bias" not in parameters:
+        return None
+    return parameters
 
 
-def is_servable(x: Any) -> bool:
+def kernels_accept(x: Any) -> bool:
     """Other input, such as float64 or one with a forward-mode tangent, goes to the model's code."""
     return (
         isinstance(x, Tensor)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 aten = torch.ops.aten
+_TENSOR_DATA: Any = Tensor.data  # the property that Deferred overrides
 
 
 class Source(Protocol):
@@ -22,7 +23,9 @@ class Source(Protocol):
 
 
 class Step(NamedTuple):
-    name: str
+    """An elementwise op that is still to be applied."""
+
+    name: str  # a key of _STEPS
     operand: Any = None
 
 
@@ -67,24 +70,39 @@ def formula_of(tensor: Any) -> Formula | None:
     return None
 
 
-def _step_for(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
-    """What models do between their head and their loss, accelerate after it, and the gradients."""
+def _only_changes_dtype(x: Tensor, copy_options: dict[str, Any]) -> bool:
+    unchanged = {"device": x.device, "layout": torch.strided}
+    for name, value in copy_options.items():
+        if name != "dtype" and (name not in unchanged or value != unchanged[name]):
+            return False
+    return True
+
+
+def _as_step(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
+    """The step for an op that can be deferred too.
+
+    These are what models do between their output layer and their loss, what accelerate does to
+    the outputs, and the gradients of both.
+    """
+    x = args[0]
     if op in _SCALINGS and type(args[1]) in (int, float):
         return Step(_SCALINGS[op], args[1])
     if op is aten.tanh.default:
         return Step("tanh")
-    if op is aten.tanh_backward.default and (result := formula_of(args[1])):
-        is_alike = args[0].shape == args[1].shape and args[0].dtype is args[1].dtype
-        return Step("tanh_backward", result) if is_alike else None
-    if op is aten._to_copy.default and (dtype := kwargs.get("dtype")) and dtype.is_floating_point:
-        unchanged = {"dtype": dtype, "device": args[0].device, "layout": torch.strided}
-        if all(key in unchanged and value == unchanged[key] for key, value in kwargs.items()):
+    if op is aten.tanh_backward.default:
+        tanh_result = args[1]
+        formula = formula_of(tanh_result)
+        if formula and x.shape == tanh_result.shape and x.dtype is tanh_result.dtype:
+            return Step("tanh_backward", formula)
+    if op is aten._to_copy.default:
+        dtype = kwargs.get("dtype")
+        if dtype and dtype.is_floating_point and _only_changes_dtype(x, kwargs):
             return Step("cast", dtype)
     return None
 
 
-def _on_value(name: str) -> Callable[..., Any]:
-    """For a method that does not go through the dispatcher."""
+def _method_of_value(name: str) -> Callable[..., Any]:
+    """A method that computes the tensor, and calls the method of this name on the result."""
 
     def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
         value = self._value().detach().requires_grad_(self.requires_grad)
@@ -100,7 +118,8 @@ class Deferred(Tensor):
 
     def __new__(cls, contents: _Contents, shape: Any, dtype: torch.dtype, device: Any) -> Any:
         options: dict[str, Any] = {"dtype": dtype, "device": device}
-        if isinstance(value := contents.current, Tensor):
+        value = contents.current
+        if isinstance(value, Tensor):
             options.update(strides=value.stride(), storage_offset=value.storage_offset())
         tensor = Tensor._make_wrapper_subclass(cls, shape, **options)
         tensor._contents = contents
@@ -117,9 +136,9 @@ class Deferred(Tensor):
                 contents.current = contents.current.compute().contiguous()
         return contents.current
 
-    def _become(self, value: Tensor) -> None:
+    def _set_value(self, value: Tensor) -> None:
         contents = _Contents(value)
-        _DATA.__set__(self, Deferred(contents, value.shape, value.dtype, value.device))
+        _TENSOR_DATA.__set__(self, Deferred(contents, value.shape, value.dtype, value.device))
         self._contents = contents
 
     @property
@@ -128,32 +147,44 @@ class Deferred(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._become(value.data)
+        self._set_value(value.data)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first, kwargs = args[0], kwargs or {}
+        kwargs = kwargs or {}
+        first = args[0]
         if isinstance(first, cls):
             if op is aten.detach.default:
                 return cls(first._contents, first.shape, first.dtype, first.device)
-            if (formula := formula_of(first)) and (step := _step_for(op, args, kwargs)):
-                longer = Formula(formula.source, (*formula.steps, step))
-                return deferred(longer, first.shape, kwargs.get("dtype", first.dtype), first.device)
+            if (formula := formula_of(first)) and (step := _as_step(op, args, kwargs)):
+                extended = Formula(formula.source, (*formula.steps, step))
+                dtype = kwargs.get("dtype", first.dtype)
+                return deferred(extended, first.shape, dtype, first.device)
             if op.overloadpacket in _RESHAPING_IN_PLACE:
-                first._become(op(first._value().detach(), *args[1:], **kwargs))
+                first._set_value(op(first._value().detach(), *args[1:], **kwargs))
                 return first
             if torch.Tag.inplace_view in op.tags:
                 raise RuntimeError(f"a patched model's logits do not take {op}. Clone them first.")
-        args, kwargs = tree_map(lambda a: a._value() if isinstance(a, cls) else a, (args, kwargs))
+        args, kwargs = tree_map(_computed, (args, kwargs))
         return op(*args, **kwargs)
 
+    # These methods do not go through the dispatcher.
+    numpy = _method_of_value("numpy")
+    tolist = _method_of_value("tolist")
+    data_ptr = _method_of_value("data_ptr")
+    storage = _method_of_value("storage")
+    untyped_storage = _method_of_value("untyped_storage")
+    share_memory_ = _method_of_value("share_memory_")
+    is_shared = _method_of_value("is_shared")
+    apply_ = _method_of_value("apply_")
+    __repr__ = _method_of_value("__repr__")  # type: ignore[assignment]
+    __reduce_ex__ = _method_of_value("__reduce_ex__")
+    __deepcopy__ = _method_of_value("__deepcopy__")
+    __dlpack__ = _method_of_value("__dlpack__")
 
-_DATA: Any = Tensor.data
-for _name in (
-    *("numpy", "tolist", "data_ptr", "storage", "untyped_storage", "share_memory_", "is_shared"),
-    *("apply_", "__repr__", "__reduce_ex__", "__deepcopy__", "__dlpack__"),
-):
-    setattr(Deferred, _name, _on_value(_name))
+
+def _computed(arg: Any) -> Any:
+    return arg._value() if isinstance(arg, Deferred) else arg
 
 
 def deferred(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

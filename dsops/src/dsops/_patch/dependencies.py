@@ -1,72 +1,46 @@
-"""Finds everything besides its arguments that a module's forward, or a function, can read.
+"""Takes a snapshot of everything besides its arguments that a forward or a function can read.
 
-It follows globals, closures, methods, attributes and children by the names in the bytecode. What it
-cannot watch for changes, such as a buffer or the environment, makes the module unsuitable.
+The walk follows globals, closures, methods, attributes and children by the names in the bytecode.
+It does not know which object a name is read from, so it looks for every name on every object. What
+cannot be watched for changes, such as a buffer or the environment, makes the module unsuitable.
 """
 
 import copy
-import dis
+import dataclasses
 import enum
 import functools
 import inspect
 import sys
 import types
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from dsops._patch.bytecode import names_in
 from dsops._patch.probe import Unsuitable
-from dsops._patch.state import Attributes, Missing, State, computes_as
+from dsops._patch.snapshot import (
+    Attributes,
+    Code,
+    Member,
+    Missing,
+    Reference,
+    SharedData,
+    Snapshot,
+    Value,
+    effective_class,
+)
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 _CONTAINERS = (tuple, list, set, frozenset, dict)
-_CHANGING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault", "clear"}
-_STATELESS_MODULES = {"torch", "math", "operator", "functools", "typing", "warnings", "logging"}
-# The probes run in both training and evaluation, and hooks and children have checks of their own.
-_MODULE_BOOKKEEPING = frozenset(vars(Module()))
-
-
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    dotted: frozenset[str]  # the attributes of globals, as in torch.nn.functional.silu
-    strings: frozenset[str]  # which getattr or hasattr may take for names
-    imports: frozenset[str]
-    assigns_globals: bool
-    assigns_attributes: bool
-
-
-@functools.lru_cache(maxsize=1024)
-def names_in(code: types.CodeType) -> _Names:
-    instructions, pending = [], [code]
-    while pending:
-        current = pending.pop()
-        instructions += list(dis.get_instructions(current))
-        pending += [value for value in current.co_consts if isinstance(value, types.CodeType)]
-
-    def operands(*opnames: str) -> frozenset[str]:
-        values = (each.argval for each in instructions if each.opname in opnames)
-        return frozenset(value for value in values if isinstance(value, str))
-
-    dotted, is_after_global = set(), False
-    for instruction in instructions:
-        if is_after_global and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            dotted.add(instruction.argval)
-        elif instruction.opname != "EXTENDED_ARG":
-            is_after_global = instruction.opname == "LOAD_GLOBAL"
-
-    return _Names(
-        globals=operands("LOAD_GLOBAL"),
-        attributes=operands("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"),
-        dotted=frozenset(dotted),
-        strings=operands("LOAD_CONST"),
-        imports=operands("IMPORT_NAME"),
-        assigns_globals=bool(operands("STORE_GLOBAL", "DELETE_GLOBAL")),
-        assigns_attributes=bool(operands("STORE_ATTR", "DELETE_ATTR")),
-    )
+_MUTATING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault", "clear"}
+_STATELESS_PACKAGES = {"torch", "math", "operator", "functools", "typing", "warnings", "logging"}
+# The probes run in both training and evaluation, and hooks and children are checked separately.
+_MODULE_BOOKKEEPING = frozenset((*vars(Module()), "forward"))
+# With these, a forward cannot tell a child from the stub that a probe puts in its place.
+_HARMLESS_BUILTINS = {"super", "range", "len", "sum", "int", "float"}
 
 
 class _Namespace:
@@ -82,238 +56,292 @@ class _Namespace:
         return id(vars(self))
 
 
-def globals_of(function: Any) -> Any:
-    source = sys.modules.get(function.__globals__.get("__name__"))
-    if source is not None and vars(source) is function.__globals__:
-        return source
+def globals_owner(function: Any) -> Any:
+    """An object whose attributes are the function's globals. Usually that is its Python module."""
+    python_module = sys.modules.get(function.__globals__.get("__name__"))
+    if python_module is not None and vars(python_module) is function.__globals__:
+        return python_module
     return _Namespace(function.__globals__)
 
 
-def _package_of(value: Any) -> str:
-    if isinstance(value, types.FunctionType):  # a decorator copies __module__
-        name = value.__globals__.get("__name__")
+def _package_name(value: Any) -> str:
+    if isinstance(value, types.FunctionType):  # not its __module__, which a decorator copies
+        module_name = value.__globals__.get("__name__")
     elif isinstance(value, types.ModuleType):
-        name = value.__name__
+        module_name = value.__name__
+    elif isinstance(value, type):
+        module_name = value.__module__
     else:
-        name = (value if isinstance(value, type) else type(value)).__module__
-    return str(name).partition(".")[0]
+        module_name = type(value).__module__
+    return str(module_name).partition(".")[0]
 
 
-def _is_library(value: Any) -> bool:
+def _is_from_library(value: Any) -> bool:
     """Code of torch and Python is watched for being replaced, and is not read further."""
-    package = _package_of(value)
+    package = _package_name(value)
     return package == "torch" or package in sys.stdlib_module_names
 
 
 def _is_code(value: Any) -> bool:
+    """Whether it is watched by its identity, and holds no data that could differ between models."""
     if isinstance(value, types.FunctionType | types.ModuleType | type):
         return True
     if isinstance(value, Module | functools.partial | types.MethodType):
         return False
-    return callable(value) and _is_library(value)
+    return callable(value) and _is_from_library(value)
 
 
 def _check_stateless(package: str) -> None:
-    if package not in _STATELESS_MODULES:
+    if package not in _STATELESS_PACKAGES:
         raise Unsuitable(f"it uses {package}, whose state dsops cannot watch")
 
 
-class _Search:
-    """One pass over what is reachable by the names that are known so far."""
-
-    def __init__(self, names: set[str], dotted: set[str], strings: set[str]) -> None:
-        self.names, self.dotted, self.strings = names, dotted, strings
-        self.code: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self.shared: dict[tuple[int, str], tuple[Any, Attributes]] = {}
-        self.visited: set[int] = set()
-        self.parents: list[int] = []
-
-    def _add_strings(self, strings: Iterable[str]) -> None:
-        identifiers = {text for text in strings if text.isidentifier()}
-        self.strings |= identifiers
-        self.names |= identifiers
-
-    def watch(self, owner: Any, name: str, reads_torchs_code: bool = False) -> None:
-        """An attribute of something that all models share: a class, a Python module or a cell."""
-        key, value = (id(owner), name), getattr(owner, name, Missing)
-        if isinstance(value, types.MethodType) and value.__self__ is owner:  # a class method
-            self.read_code(value.__func__)
-        elif _is_code(value) or isinstance(value, property | torch.dtype):
-            self.code[key] = (owner, name, value)
-            self.read_code(value, reads_torchs_code)
-        elif key not in self.shared:
-            self.shared[key] = (owner, Attributes())
-            self.shared[key] = (owner, self._values(owner, [name]))
-
-    def read_code(self, value: Any, reads_torchs_code: bool = False) -> None:
-        if id(value) in self.visited:
-            return
-        self.visited.add(id(value))
-        if isinstance(value, property):
-            self.read_code(value.fget)
-        elif isinstance(value, types.ModuleType):
-            self._read_python_module(value)
-        elif _is_library(value) and not reads_torchs_code:
-            if isinstance(value, types.FunctionType) and hasattr(value, "__wrapped__"):
-                self.read_code(value.__wrapped__)
-        elif isinstance(value, types.FunctionType):
-            self._read_function(value)
-        elif isinstance(value, type):
-            self._read_class(value)
-
-    def _read_python_module(self, source: types.ModuleType) -> None:
-        if _is_library(source):
-            _check_stateless(_package_of(source))
-        for name in sorted(self.names & vars(source).keys()):
-            if source is torch and hasattr(Tensor, name) and name not in self.dotted:
-                continue  # x.mean() does not read torch.mean
-            if _is_code(vars(source)[name]) or not _is_library(source):
-                self.watch(source, name)
-
-    def _read_function(self, function: types.FunctionType) -> None:
-        names = names_in(function.__code__)
-        if names.assigns_globals or names.assigns_attributes:
-            raise Unsuitable(f"{function.__qualname__} stores values, which dsops's op would not")
-        for name in names.imports:
-            _check_stateless(name.partition(".")[0])
-        self.names |= names.attributes
-        self.dotted |= names.dotted
-        self._add_strings(names.strings)
-        self.code[id(function), "__code__"] = (function, "__code__", function.__code__)
-        if defaults := function.__defaults__:
-            self.code[id(function), "__defaults__"] = (function, "__defaults__", defaults)
-            if not all(isinstance(value, _CONSTANTS) for value in defaults):
-                self.watch(function, "__defaults__")
-        if function.__kwdefaults__:
-            self.watch(function, "__kwdefaults__")
-        source = globals_of(function)
-        for name in sorted(names.globals & function.__globals__.keys()):
-            self.watch(source, name)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            if name != "__class__":  # which super() reads
-                self.watch(cell, "cell_contents")
-
-    def _read_class(self, kind: type) -> None:
-        is_module = issubclass(kind, Module)
-        if is_module:
-            self.names.add("forward")
-        if issubclass(kind, torch.autograd.Function):
-            self.names |= {"forward", "backward"}
-        for base in kind.__mro__:
-            if base is Module or (_is_library(base) and not (is_module and base is not object)):
-                continue
-            for name in sorted(self.names & vars(base).keys()):
-                if not name.startswith("__") or name == "__call__":
-                    self.watch(kind, name, is_module)
-                    self.watch(base, name, is_module)
-
-    def _copy_of(self, value: Any, name: str) -> Any:
-        """Of a constant, or of a container of constants and code."""
-        if type(value) is str:
-            self._add_strings([value])
-        elif _is_code(value):
-            self.read_code(value)
-        elif isinstance(value, _CONTAINERS):
-            if any(hasattr(value, method) for method in self.names & _CHANGING_METHODS):
-                raise Unsuitable(f"it may change {name}, which dsops's op would not")
-            for item in dict.values(value) if isinstance(value, dict) else value:
-                self._copy_of(item, name)
-            return copy.deepcopy(value)
-        elif not isinstance(value, _CONSTANTS):
-            raise Unsuitable(f"it reads {name}, which dsops cannot watch for changes")
-        return value
-
-    def _values(self, owner: Any, names: Iterable[str]) -> Attributes:
-        equal, identical, objects = [], [], []
-        for name in names:
-            value = getattr(owner, name, Missing)
-            if _is_code(value):
-                identical.append((name, value))
-                self.read_code(value)
-            elif isinstance(value, _CONSTANTS + _CONTAINERS):
-                equal.append((name, type(value), self._copy_of(value, name)))
-            elif id(value) not in self.parents:
-                objects.append((name, computes_as(value), self._object(value, name)))
-        return Attributes(tuple(equal), tuple(identical), objects=tuple(objects))
-
-    def _object(self, value: Any, name: str) -> Attributes:
-        if isinstance(value, functools.partial):
-            return self._values(value, ("func", "args", "keywords"))
-        if isinstance(value, types.MethodType):
-            return self._values(value, ("__func__", "__self__"))
-        if isinstance(value, Tensor) or not hasattr(value, "__dict__"):
-            raise Unsuitable(f"it reads {name}, which dsops cannot watch for changes")
-        if callable(value):
-            self.names.add("__call__")
-        return self.attributes(value)
-
-    def attributes(self, owner: Any, inputs: Collection[str] = ()) -> Attributes:
-        kind, is_module = computes_as(owner), isinstance(owner, Module)
-        children = owner._modules if is_module else {}
-        self.parents.append(id(owner))
-        self._read_class(kind)
-        inherited, stored = [], []
-        for name in sorted(self.names - {*inputs, *children}):
-            if name.startswith("__") or (is_module and name in {*_MODULE_BOOKKEEPING, "forward"}):
-                continue
-            member = inspect.getattr_static(kind, name, Missing)
-            if name in vars(owner):
-                stored.append(name)
-            elif member is Missing:
-                if name in self.strings or hasattr(owner, name):
-                    stored.append(name)
-            elif isinstance(member, _CONSTANTS):
-                stored.append(name)
-            elif _is_inherited_from_model_code(kind, name, member):
-                inherited.append((name, getattr(kind, name)))
-        expected = self._values(owner, stored)._replace(inherited=tuple(inherited))
-        if is_module:
-            skipped = tuple(
-                (
-                    name,
-                    computes_as(child),
-                    Attributes() if child is None else self.attributes(child),
-                )
-                for name, child in children.items()
-                if name not in inputs
-            )
-            called = tuple(name for name in children if name in inputs)
-            expected = expected._replace(called=called, skipped=skipped)
-        self.parents.pop()
-        return expected
+def _cannot_watch(name: str) -> Unsuitable:
+    return Unsuitable(f"it reads {name}, which dsops cannot watch for changes")
 
 
-def _is_inherited_from_model_code(kind: type, name: str, member: Any) -> bool:
+def _bases_to_read(owner_class: type) -> list[type]:
+    """Of library classes, only torch's layers are read: they hold the forward of a child."""
+    is_torch_module = issubclass(owner_class, Module)
+    return [
+        base
+        for base in owner_class.__mro__
+        if base not in (Module, object) and (is_torch_module or not _is_from_library(base))
+    ]
+
+
+def _is_inherited_from_model_code(owner_class: type, name: str, member: Any) -> bool:
     """A tensor's `to` or `float` has the name of a method that every torch module has."""
-    if isinstance(member, classmethod) or not hasattr(kind, name):
+    if isinstance(member, classmethod) or not hasattr(owner_class, name):
         return False
     return member is not vars(Module).get(name)
 
 
-def _search(visit: Any) -> State:
+@dataclasses.dataclass
+class _KnownNames:
+    """The names in all code that has been read so far. The fields are as in bytecode.Names."""
+
+    attributes: set[str] = dataclasses.field(default_factory=set)
+    attributes_of_globals: set[str] = dataclasses.field(default_factory=set)
+    strings: set[str] = dataclasses.field(default_factory=set)
+
+    def add_strings(self, strings: Iterable[str]) -> None:
+        identifiers = {text for text in strings if text.isidentifier()}
+        self.strings |= identifiers
+        self.attributes |= identifiers
+
+    def count(self) -> int:
+        return len(self.attributes) + len(self.attributes_of_globals) + len(self.strings)
+
+
+class _Walk:
+    """One pass over what the known names reach. It adds the names in the code that it reads.
+
+    The `read` and `watch` methods collect what all models share, in `code` and `shared_data`. The
+    `describe` methods return what is expected of one object.
+    """
+
+    def __init__(self, names: _KnownNames) -> None:
+        self.names = names
+        # Both by the owner's id and the attribute's name.
+        self.code: dict[tuple[int, str], Code] = {}
+        self.shared_data: dict[tuple[int, str], SharedData] = {}
+        self._ids_read: set[int] = set()
+        self._ids_being_described: list[int] = []
+
+    def watch(self, owner: Any, name: str, read_library_code: bool = False) -> None:
+        """Records an attribute of a class, a Python module, a function or a cell."""
+        key = (id(owner), name)
+        value = getattr(owner, name, Missing)
+        if isinstance(value, types.MethodType) and value.__self__ is owner:  # a class method
+            self.read_code(value.__func__)
+        elif _is_code(value) or isinstance(value, property | torch.dtype):
+            self.code[key] = Code(owner, name, value)
+            self.read_code(value, read_library_code)
+        elif key not in self.shared_data:
+            self.shared_data[key] = SharedData(owner, Attributes())  # in case it leads back here
+            self.shared_data[key] = SharedData(owner, self._describe_attributes(owner, [name]))
+
+    def read_code(self, code: Any, read_library_code: bool = False) -> None:
+        if id(code) in self._ids_read:
+            return
+        self._ids_read.add(id(code))
+        if isinstance(code, property):
+            self.read_code(code.fget)
+        elif isinstance(code, types.ModuleType):
+            self._read_python_module(code)
+        elif _is_from_library(code) and not read_library_code:
+            if isinstance(code, types.FunctionType) and hasattr(code, "__wrapped__"):
+                self.read_code(code.__wrapped__)  # a library's decorator around the model's code
+        elif isinstance(code, types.FunctionType):
+            self._read_function(code)
+        elif isinstance(code, type):
+            self._read_class(code)
+
+    def _read_python_module(self, python_module: types.ModuleType) -> None:
+        is_library = _is_from_library(python_module)
+        if is_library:
+            _check_stateless(_package_name(python_module))
+        for name in sorted(self.names.attributes & vars(python_module).keys()):
+            is_only_a_method = (
+                hasattr(Tensor, name) and name not in self.names.attributes_of_globals
+            )
+            if python_module is torch and is_only_a_method:
+                continue  # x.mean() does not read torch.mean
+            if _is_code(vars(python_module)[name]) or not is_library:
+                self.watch(python_module, name)
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        names = names_in(code)
+        if names.assigns_globals or names.assigns_attributes:
+            raise Unsuitable(f"{function.__qualname__} stores values, which dsops's op would not")
+        for name in names.imports:
+            _check_stateless(name.partition(".")[0])
+        self.names.attributes |= names.attributes
+        self.names.attributes_of_globals |= names.attributes_of_globals
+        self.names.add_strings(names.strings)
+
+        self.code[id(function), "__code__"] = Code(function, "__code__", code)
+        self._watch_defaults(function)
+        owner = globals_owner(function)
+        for name in sorted(names.globals & function.__globals__.keys()):
+            self.watch(owner, name)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":  # which super() reads
+                self.watch(cell, "cell_contents")
+
+    def _watch_defaults(self, function: types.FunctionType) -> None:
+        if defaults := function.__defaults__:
+            self.code[id(function), "__defaults__"] = Code(function, "__defaults__", defaults)
+            if not all(isinstance(value, _CONSTANTS) for value in defaults):
+                self.watch(function, "__defaults__")
+        if function.__kwdefaults__:
+            self.watch(function, "__kwdefaults__")
+
+    def _read_class(self, owner_class: type) -> None:
+        is_torch_module = issubclass(owner_class, Module)
+        if is_torch_module:
+            self.names.attributes.add("forward")
+        if issubclass(owner_class, torch.autograd.Function):
+            self.names.attributes |= {"forward", "backward"}
+        for base in _bases_to_read(owner_class):
+            for name in sorted(self.names.attributes & vars(base).keys()):
+                if not name.startswith("__") or name == "__call__":
+                    self.watch(owner_class, name, read_library_code=is_torch_module)
+                    self.watch(base, name, read_library_code=is_torch_module)
+
+    def _read_data(self, value: Any, name: str) -> None:
+        """Reads a constant, or a container of constants and code."""
+        if type(value) is str:
+            self.names.add_strings([value])
+        elif _is_code(value):
+            self.read_code(value)
+        elif isinstance(value, _CONTAINERS):
+            if any(hasattr(value, method) for method in self.names.attributes & _MUTATING_METHODS):
+                raise Unsuitable(f"it may change {name}, which dsops's op would not")
+            items = dict.values(value) if isinstance(value, dict) else value
+            for item in items:
+                self._read_data(item, name)
+        elif not isinstance(value, _CONSTANTS):
+            raise _cannot_watch(name)
+
+    def _describe_attributes(self, owner: Any, names: Iterable[str]) -> Attributes:
+        values, references, members = [], [], []
+        for name in names:
+            value = getattr(owner, name, Missing)
+            if _is_code(value):
+                references.append(Reference(name, value))
+                self.read_code(value)
+            elif isinstance(value, _CONSTANTS + _CONTAINERS):
+                self._read_data(value, name)
+                expected = copy.deepcopy(value) if isinstance(value, _CONTAINERS) else value
+                values.append(Value(name, type(value), expected))
+            elif id(value) not in self._ids_being_described:
+                attributes = self._describe_member(value, name)
+                members.append(Member(name, effective_class(value), attributes))
+        return Attributes(tuple(values), tuple(references), members=tuple(members))
+
+    def _describe_member(self, member: Any, name: str) -> Attributes:
+        if isinstance(member, functools.partial):
+            return self._describe_attributes(member, ("func", "args", "keywords"))
+        if isinstance(member, types.MethodType):
+            return self._describe_attributes(member, ("__func__", "__self__"))
+        if isinstance(member, Tensor) or not hasattr(member, "__dict__"):
+            raise _cannot_watch(name)
+        if callable(member):
+            self.names.attributes.add("__call__")
+        return self.describe_object(member)
+
+    def _split_names(self, owner: Any, ignored: set[str]) -> tuple[list[str], list[Reference]]:
+        """Of the known names, those that are data of this object, and those that it inherits."""
+        owner_class = effective_class(owner)
+        data_names, inherited = [], []
+        for name in sorted(self.names.attributes - ignored):
+            if name.startswith("__"):
+                continue
+            class_member = inspect.getattr_static(owner_class, name, Missing)
+            if name in vars(owner):
+                data_names.append(name)
+            elif class_member is Missing:
+                # getattr with a default may read a name that does not exist yet.
+                if name in self.names.strings or hasattr(owner, name):
+                    data_names.append(name)
+            elif isinstance(class_member, _CONSTANTS):
+                data_names.append(name)
+            elif _is_inherited_from_model_code(owner_class, name, class_member):
+                inherited.append(Reference(name, getattr(owner_class, name)))
+        return data_names, inherited
+
+    def _describe_child(self, name: str, child: Module | None) -> Member:
+        attributes = Attributes() if child is None else self.describe_object(child)
+        return Member(name, effective_class(child), attributes)
+
+    def describe_object(self, owner: Any, inputs: Collection[str] = ()) -> Attributes:
+        """`inputs` are left out, because the fast path reads them itself on each call."""
+        self._ids_being_described.append(id(owner))
+        self._read_class(effective_class(owner))
+        ignored = set(inputs)
+        if isinstance(owner, Module):
+            ignored |= owner._modules.keys() | _MODULE_BOOKKEEPING
+        data_names, inherited = self._split_names(owner, ignored)
+        attributes = self._describe_attributes(owner, data_names)._replace(
+            inherited=tuple(inherited)
+        )
+        if isinstance(owner, Module):
+            called = [name for name in owner._modules if name in inputs]
+            skipped = [
+                self._describe_child(name, child)
+                for name, child in owner._modules.items()
+                if name not in inputs
+            ]
+            attributes = attributes._replace(
+                called_children=tuple(called), skipped_children=tuple(skipped)
+            )
+        self._ids_being_described.pop()
+        return attributes
+
+
+def _walk_until_complete(start: Callable[[_Walk], Attributes | None]) -> Snapshot:
     """Code that is found late may name attributes of an object that was passed earlier."""
-    names: set[str] = set()
-    dotted: set[str] = set()
-    strings: set[str] = set()
+    names = _KnownNames()
     while True:
-        known = len(names) + len(dotted) + len(strings)
-        search = _Search(names, dotted, strings)
-        attributes = visit(search) or Attributes()
-        if len(names) + len(dotted) + len(strings) == known:
-            return State(tuple(search.code.values()), tuple(search.shared.values()), attributes)
+        count_before = names.count()
+        walk = _Walk(names)
+        attributes = start(walk) or Attributes()
+        if names.count() == count_before:
+            return Snapshot(tuple(walk.code.values()), tuple(walk.shared_data.values()), attributes)
 
 
-def of_module(module: Module, inputs: Collection[str] = ()) -> State:
-    return _search(lambda search: search.attributes(module, inputs))
+def module_snapshot(module: Module, inputs: Collection[str] = ()) -> Snapshot:
+    return _walk_until_complete(lambda walk: walk.describe_object(module, inputs))
 
 
-def of_function(function: Any) -> State:
-    if isinstance(function, types.FunctionType) and not _is_library(function):
-        return _search(lambda search: search.read_code(function))
+def function_snapshot(function: Any) -> Snapshot:
+    if isinstance(function, types.FunctionType) and not _is_from_library(function):
+        return _walk_until_complete(lambda walk: walk.read_code(function))
     holder = types.SimpleNamespace(function=function)
-    return _search(lambda search: search.watch(holder, "function"))
+    return _walk_until_complete(lambda walk: walk.watch(holder, "function"))
 
 
 def check_only_calls_children(module: Module) -> None:
@@ -322,5 +350,5 @@ def check_only_calls_children(module: Module) -> None:
     if not isinstance(forward, types.FunctionType):
         raise Unsuitable("its forward is no Python function")
     builtins = names_in(forward.__code__).globals - forward.__globals__.keys()
-    if others := builtins - {"super", "range", "len", "sum", "int", "float"}:
+    if others := builtins - _HARMLESS_BUILTINS:
         raise Unsuitable(f"it uses {', '.join(sorted(others))}, which the probe cannot vouch for")

@@ -1,203 +1,152 @@
-"""A causal language model's loss, from the hidden states and the output layer."""
+"""A causal language model: its loss, and the output layer that feeds the loss.
+
+The model gets another loss_function (causal_loss.py). If it only hands its logits to that, its
+output layer is patched too, to return logits that are not computed yet (logits.py).
+"""
 
 import functools
 import inspect
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module, Parameter, functional
+from torch.nn import Linear, Module, Parameter
 
-from dsops._core import autocast as _autocast
-from dsops._core import modes as _watchers
-from dsops._core.modules import is_unobserved, own_class
-from dsops._ops import loss as _loss
-from dsops._patch import calls, head_probe, probe, verify
-from dsops._patch import logits as deferred_logits
+from dsops._core import autocast, modes
+from dsops._core.modules import has_hooks, unpatched_class
+from dsops._patch import calls, causal_loss, probe
 from dsops._patch.guard import Guard
-from dsops._patch.swap import Replacement, replacement_of
+from dsops._patch.head_probe import LogitsUse, find_logits_use
+from dsops._patch.logits import deferred_linear
+from dsops._patch.swap import Methods, Replacement, replacement_of
+from dsops._patch.verify import verify_function
 
-_thread = threading.local()  # ends_in_loss: this thread is in a forward pass that calls our loss
-
-
-def _shifted_loss(
-    loss_of: Any,
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-) -> Any:
-    if shift_labels is None:
-        shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    target = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
-    if num_items_in_batch is None:
-        return loss_of(logits, target, ignore_index=ignore_index, reduction="mean")
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(logits.device)
-    return loss_of(logits, target, ignore_index=ignore_index, reduction="sum") / num_items_in_batch
+_FUSED_LOSS = "linear_cross_entropy"
 
 
-def _torchs(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Any:
-    """Not through torch.nn.functional, whose cross_entropy another library may have replaced."""
-    rows, code = logits.flatten(0, -2).float(), {"mean": 1, "sum": 2}[reduction]
-    return torch.ops.aten.cross_entropy_loss(rows, target.flatten(), None, code, ignore_index)
+class _ThreadState(threading.local):
+    ends_in_our_loss = False  # whether the forward pass that is running will call dsops's loss
 
 
-def _ours(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
-    if not _watchers.is_compiling():
-        if deferred_logits.can_fuse(logits):
-            total = deferred_logits.summed_loss(logits, target, ignore_index)
-            return _loss.reduced(total, reduction, target, ignore_index)
-        if logits.requires_grad and torch.is_grad_enabled():
-            logits = logits.clone()  # backward reads them, and the caller may change them first
-    return _loss.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
+_thread = _ThreadState()
 
 
-def _understood_options(
-    logits: Any, labels: Any, vocab_size: Any = None, *more: Any, **kwargs: Any
-) -> dict[str, Any] | None:
-    """The keywords for `_shifted_loss`, if that understands every argument of this call."""
-    options = {key: value for key, value in kwargs.items() if key not in calls.COMMON_KEYWORDS}
-    if more or not all(key in calls.LOSS_KEYWORDS for key in options):
-        return None
-    if not calls.is_servable(logits) or logits.dim() < 2 or logits.shape[-1] != vocab_size:
-        return None
-    target = labels if options.get("shift_labels") is None else options["shift_labels"]
-    if not isinstance(target, Tensor) or target.dtype is not torch.int64 or target.dim() == 0:
-        return None
-    if target.numel() * vocab_size != logits.numel() or not logits.numel():
-        return None
-    return options if type(options.get("ignore_index", 0)) is int else None
-
-
-def _model_methods(original: Any, holds: Guard, theirs: Any) -> dict[str, Any]:
-    position = list(inspect.signature(original.forward).parameters).index("labels") - 1
+def _make_model_methods(original: Any, guard: Guard, model_loss: Callable[..., Any]) -> Methods:
+    parameter_names = list(inspect.signature(original.forward).parameters)
+    labels_position = parameter_names.index("labels") - 1  # not counting self
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = args[position] if position < len(args) else kwargs.get("labels")
-        if labels is None or _watchers.is_compiling():
+        labels = args[labels_position] if labels_position < len(args) else kwargs.get("labels")
+        if labels is None or modes.is_compiling():
             return original.forward(self, *args, **kwargs)
-        outer = getattr(_thread, "ends_in_loss", False)
-        _thread.ends_in_loss = self.loss_function is loss
+        outer_value = _thread.ends_in_our_loss
+        _thread.ends_in_our_loss = self.loss_function is our_loss
         try:
             return original.forward(self, *args, **kwargs)
         finally:
-            _thread.ends_in_loss = outer
+            _thread.ends_in_our_loss = outer_value
 
-    def loss(logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
-        options = _understood_options(logits, labels, *args, **kwargs)
-        if options is None or not holds(None):
-            return theirs(logits, labels, *args, **kwargs)
-        return _shifted_loss(_ours, logits, labels, logits.shape[-1], **options)
+    def our_loss(logits: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+        options = causal_loss.parse_call(logits, labels, *args, **kwargs)
+        if options is None or not guard(None):  # this guard is about the function, not a module
+            return model_loss(logits, labels, *args, **kwargs)
+        return causal_loss.compute(logits, labels, options)
 
-    def loss_function(self: Any) -> Any:
+    def get_loss_function(self: Any) -> Any:
         current = original.loss_function.fget(self)
-        return loss if current is theirs else current
+        return our_loss if current is model_loss else current
 
-    return {"forward": forward, "loss_function": original.loss_function.getter(loss_function)}
+    return {"forward": forward, "loss_function": original.loss_function.getter(get_loss_function)}
 
 
-def _is_plain(head: Any) -> bool:
-    """Hooks and FSDP's views may take the weight away when the head returns."""
+def _is_plain(layer: Any) -> bool:
+    """Hooks and FSDP's views may take the weight away when the layer returns."""
     return (
-        is_unobserved(head)
-        and calls.linear_is_torchs()
-        and type(head.weight) is Parameter
-        and head.weight.dim() == 2
-        and (head.bias is None or type(head.bias) is Parameter)
+        not has_hooks(layer.__dict__)
+        and calls.linear_is_unmodified()
+        and type(layer.weight) is Parameter
+        and layer.weight.dim() == 2
+        and (layer.bias is None or type(layer.bias) is Parameter)
     )
 
 
-def _can_defer(head: Any, x: Any) -> bool:
-    if _watchers.is_compiling() or not getattr(_thread, "ends_in_loss", False):
+def _can_multiply(parameter: Tensor, x: Tensor) -> bool:
+    if parameter.device != x.device:
         return False
-    if not (torch.is_grad_enabled() and _is_plain(head) and calls.is_servable(x)):
+    if parameter.dtype is x.dtype:
+        return True
+    return autocast.is_enabled_for(x) and calls.kernels_accept(parameter)
+
+
+def _can_defer(layer: Any, x: Any) -> bool:
+    if modes.is_compiling() or not _thread.ends_in_our_loss or not torch.is_grad_enabled():
         return False
-    classes, width = head.weight.shape
-    if _watchers.of((x,)) or x.shape[-1] != width:
+    if not (_is_plain(layer) and calls.kernels_accept(x)) or modes.needs_dispatcher((x,)):
+        return False
+    classes, width = layer.weight.shape
+    if x.shape[-1] != width or not _can_multiply(layer.weight, x):
         return False
     if x.numel() <= width * width:  # the logits are no larger than a copy of the weight
         return False
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # each replay has other logits
         return False
-    if head.bias is not None and head.bias.shape != (classes,):
-        return False
-    for parameter in (head.weight, head.bias):
-        if parameter is not None:
-            is_converted = _autocast.is_on(x) and calls.is_servable(parameter)
-            if parameter.device != x.device or not (parameter.dtype is x.dtype or is_converted):
-                return False
-    return True
+    return layer.bias is None or (layer.bias.shape == (classes,) and _can_multiply(layer.bias, x))
 
 
-def _head_methods(original: Any, _: Guard) -> dict[str, Any]:
+def _make_output_layer_methods(original: Any, _: Guard) -> Methods:
+    @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and _can_defer(self, args[0]):
-            return deferred_logits.of_layer(args[0], self.weight, self.bias)
+            return deferred_linear(args[0], self.weight, self.bias)
         return original.forward(self, *args, **kwargs)
 
-    return {"forward": functools.wraps(original.forward)(forward)}
+    return {"forward": forward}
 
 
 def output_layer(model: Any) -> Any:
     return model.get_output_embeddings()
 
 
-def claims_fused_loss(module: Module) -> bool:
+def expects_deferred_logits(module: Module) -> bool:
+    """Whether this is a model that was patched together with its output layer."""
     replacement = replacement_of(module)
-    return replacement is not None and replacement.ops == "linear_cross_entropy"
+    return replacement is not None and replacement.description == _FUSED_LOSS
 
 
-def defers_logits(layer: Any) -> bool:
-    return is_deferring_layer(layer) and _is_plain(layer)
-
-
-def is_deferring_layer(module: Any) -> bool:
+def is_patched_output_layer(module: Module) -> bool:
     replacement = replacement_of(module)
-    return replacement is not None and replacement.methods is _head_methods
+    return replacement is not None and replacement.make_methods is _make_output_layer_methods
 
 
-def _probe_loss(theirs: Any) -> None:
-    labels = torch.tensor([[3, 1, -100, 6, 0], [-100, 2, 2, 5, -100]], device="cpu")
-    others = labels.clamp(min=0)
-    ignored = {name: probe.Token() for name in calls.COMMON_KEYWORDS}
-    for size, given, options, more in (
-        (1.0, labels, {}, {}),
-        (30.0, labels, {"num_items_in_batch": 3}, {}),
-        (1.0, others, {"ignore_index": 2}, {}),
-        (1.0, labels, {"shift_labels": others}, ignored),
-    ):
-        expected = functools.partial(_shifted_loss, _torchs, **options)
-        inputs = (probe.sample(2, 5, 7, size=size), given, 7)
-        probe.matching(functools.partial(theirs, **options, **more), {None: expected}, inputs)
-    for dtype in probe.HALF_DTYPES:
-        inputs = (probe.sample(2, 5, 7).to(dtype), labels, 7)
-        probe.check_roughly(theirs, functools.partial(_shifted_loss, _torchs), inputs)
+def defers_logits(layer: Module) -> bool:
+    return is_patched_output_layer(layer) and _is_plain(layer)
 
 
-def language_model(module: Any) -> dict[Module, Replacement] | None:
-    kind = type(module)
-    has_loss = isinstance(getattr(kind, "loss_function", None), property)
-    if not has_loss or "labels" not in inspect.signature(kind.forward).parameters:
-        return None
-    if (head := module.get_output_embeddings()) is None:
-        return None
-    if "loss_function" not in inspect.unwrap(kind.forward).__code__.co_names:
+def match(module: Module) -> dict[Module, Replacement]:
+    model_class: Any = type(module)
+    if not isinstance(getattr(model_class, "loss_function", None), property):
+        return {}
+    if "labels" not in inspect.signature(model_class.forward).parameters:
+        return {}
+    layer = output_layer(module)
+    if layer is None:
+        return {}
+    if "loss_function" not in inspect.unwrap(model_class.forward).__code__.co_names:
         raise probe.Unsuitable("its forward has a loss of its own, and calls no loss_function")
-    theirs = module.loss_function
-    state, _ = verify.function(_probe_loss, theirs)
+    model_loss = module.loss_function
+    snapshot, _ = verify_function(causal_loss.check_is_equivalent, model_loss)
     with probe.isolated():
-        outcome = head_probe.follow_logits(module, head, _understood_options)
-    if outcome is head_probe.Outcome.NOT_UNDERSTOOD:
+        use = find_logits_use(module, layer)
+    if use is LogitsUse.UNKNOWN_ARGUMENTS:
         raise probe.Unsuitable("it gives its loss_function arguments that dsops does not know")
-    is_linear = own_class(head) is Linear and "forward" not in vars(head)
-    if outcome is head_probe.Outcome.FUSED and is_linear:
+
+    is_linear = unpatched_class(layer) is Linear and "forward" not in vars(layer)
+    if use is LogitsUse.LOSS_ONLY and is_linear:
         return {
-            module: Replacement("linear_cross_entropy", _model_methods, (theirs,), state),
-            head: Replacement("logits that are computed when read", _head_methods),
+            module: Replacement(_FUSED_LOSS, _make_model_methods, (model_loss,), snapshot),
+            layer: Replacement("logits that are computed when read", _make_output_layer_methods),
         }
-    return {module: Replacement("cross_entropy", _model_methods, (theirs,), state)}
+    return {module: Replacement("cross_entropy", _make_model_methods, (model_loss,), snapshot)}

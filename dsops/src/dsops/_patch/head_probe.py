@@ -6,24 +6,23 @@ the report says.
 
 import contextlib
 import enum
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from dsops._patch import logits as deferred_logits
-from dsops._patch import probe
+from dsops._patch import causal_loss, probe
 from dsops._patch.deferred import formula_of
+from dsops._patch.logits import can_fuse, deferred_linear
 
 _TOKENS, _WIDTH = 3, 2
 
 
-class Outcome(enum.Enum):
-    FUSED = "nothing reads the logits"
+class LogitsUse(enum.Enum):
+    LOSS_ONLY = "nothing but the loss needs the logits"
     READ = "the model reads the logits, or the probe could not show that it does not"
-    NOT_UNDERSTOOD = "dsops's loss does not understand the model's call"
+    UNKNOWN_ARGUMENTS = "dsops's loss does not understand the model's call"
 
 
 class _BackboneOutput:
@@ -39,57 +38,64 @@ class _BackboneOutput:
         return None
 
 
-def _skipped_layer(*args: Any, **kwargs: Any) -> Any:
+def _skipped_forward(*args: Any, **kwargs: Any) -> Any:
+    """A layer passes its hidden states on, and anything else acts as the backbone."""
     if len(args) == 1 and isinstance(args[0], Tensor) and args[0].is_floating_point():
         return args[0]
     return _BackboneOutput()
 
 
-def _without_layers(model: Module, head: Module, products: list[Any]) -> Any:
-    """A stand-in in which only the modules on the way to the output layer keep their code."""
-    classes = getattr(head, "out_features", 1)
-    weight = Parameter(torch.zeros(classes, _WIDTH, dtype=probe.DTYPE, device="cpu"))
-    twin = probe.stand_in(model, training=True)
+class _OutputLayerStub:
+    """Returns deferred logits, and can tell afterwards whether they were computed."""
 
-    def output_layer(x: Tensor) -> Tensor:
-        logits = deferred_logits.of_layer(x, weight, None)
+    def __init__(self, classes: int) -> None:
+        self.weight = Parameter(torch.zeros(classes, _WIDTH, dtype=probe.DTYPE, device="cpu"))
+        self._products: list[Any] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = deferred_linear(x, self.weight, None)
         formula: Any = formula_of(logits)
-        products.append(formula.source)
+        self._products.append(formula.source)
         return logits
 
-    def skip_layers(original: Module, copy: Module) -> None:
-        if original is head:
-            vars(copy).update(weight=weight, bias=None, forward=output_layer)
-            return
-        if not any(module is head for module in original.modules()):
-            vars(copy)["forward"] = _skipped_layer
-        for name, child in original._modules.items():
-            if child is not None:
-                skip_layers(child, copy._modules[name])  # type: ignore[arg-type]
-
-    skip_layers(model, twin)
-    return twin
+    def was_read(self) -> bool:
+        return any(product.was_computed for product in self._products)
 
 
-def follow_logits(model: Module, head: Module, understood_options: Callable[..., Any]) -> Outcome:
-    outcomes: list[Outcome] = []
-    products: list[Any] = []
+def _skip_layers(
+    module: Module, stand_in: Any, output_layer: Module, stub: _OutputLayerStub
+) -> None:
+    """In the stand-in, only the modules that contain the output layer keep their code."""
+    if module is output_layer:
+        vars(stand_in).update(weight=stub.weight, bias=None, forward=stub.forward)
+        return
+    if not any(submodule is output_layer for submodule in module.modules()):
+        vars(stand_in)["forward"] = _skipped_forward
+    for name, child in module._modules.items():
+        if child is not None:
+            _skip_layers(child, stand_in._modules[name], output_layer, stub)
 
-    def loss(logits: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not deferred_logits.can_fuse(logits):
-            outcomes.append(Outcome.READ)
-        elif understood_options(logits, *args, **kwargs) is None:
-            outcomes.append(Outcome.NOT_UNDERSTOOD)
+
+def find_logits_use(model: Module, output_layer: Module) -> LogitsUse:
+    uses: list[LogitsUse] = []
+
+    def record_use(logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not can_fuse(logits):
+            uses.append(LogitsUse.READ)
+        elif causal_loss.parse_call(logits, *args, **kwargs) is None:
+            uses.append(LogitsUse.UNKNOWN_ARGUMENTS)
         else:
-            outcomes.append(Outcome.FUSED)
+            uses.append(LogitsUse.LOSS_ONLY)
         return torch.zeros((), dtype=probe.DTYPE, device="cpu")
 
     tokens = torch.zeros(1, _TOKENS, dtype=torch.int64, device="cpu")
     # The code after the loss may need outputs that the stand-in lacks, such as a router's.
     with contextlib.suppress(Exception):
-        twin = _without_layers(model, head, products)
-        twin.loss_function = loss
-        type(twin).forward(twin, input_ids=tokens, labels=tokens.clone())
-    if len(outcomes) != 1 or any(product.was_computed for product in products):
-        return Outcome.READ
-    return outcomes[0]
+        stub = _OutputLayerStub(classes=getattr(output_layer, "out_features", 1))
+        stand_in = probe.stand_in(model, training=True)
+        _skip_layers(model, stand_in, output_layer, stub)
+        stand_in.loss_function = record_use
+        type(stand_in).forward(stand_in, input_ids=tokens, labels=tokens.clone())
+    if len(uses) != 1 or stub.was_read():
+        return LogitsUse.READ
+    return uses[0]

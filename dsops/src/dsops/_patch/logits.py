@@ -7,28 +7,34 @@ If that reaches the output layer unread, the layer takes the gradients that the 
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsops._core import autocast as _autocast
-from dsops._core import modes as _watchers
-from dsops._ops import loss as _loss
+from dsops._core import autocast, modes
+from dsops._ops.linear_loss import summed_loss_backward, summed_loss_forward
+from dsops._ops.loss import logits_gradient
 from dsops._patch.deferred import Formula, Step, deferred, formula_of
 
 
 @dataclasses.dataclass
 class _Product:
-    """One call of the output layer."""
+    """One call of the output layer. Copies of this compare equal."""
 
-    call: object
-    needs_gradient: tuple[bool, ...]
+    call_id: object
+    needs_grad: tuple[bool, ...]  # for x, the weight and the bias
     # Private copies of x, the weight, and the bias or None. Fused optimizers and writes to `.data`
     # change a tensor and leave no sign, so nothing short of a copy keeps the logits right.
     tensors: tuple[Any, ...] = dataclasses.field(compare=False)
     was_computed: bool = dataclasses.field(default=False, compare=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        x: Tensor = self.tensors[0]
+        return x.dtype
 
     def compute(self) -> Tensor:
         self.was_computed = True
@@ -42,39 +48,44 @@ class _Transform(NamedTuple):
     softcap: float | None
 
 
-def _transform_of(formula: Formula | None) -> _Transform | None:
+def _as_transform(formula: Formula | None) -> _Transform | None:
+    """What the model has done to its logits, if the fused loss can do the same."""
     if formula is None or not isinstance(formula.source, _Product):
         return None
-    factors = [1.0]  # before and after tanh
+    factors = [1.0]  # the factor before tanh, and then any after it
     for name, operand in formula.steps:
         if name == "tanh":
             factors.append(1.0)
-        elif name in ("mul", "div") and 1e-6 < operand < 1e6:
-            factors[-1] *= operand if name == "mul" else 1 / operand
-        elif (name, operand) != ("cast", torch.float32):
+        elif name == "mul" and 1e-6 < operand < 1e6:
+            factors[-1] *= operand
+        elif name == "div" and 1e-6 < operand < 1e6:
+            factors[-1] *= 1 / operand
+        elif not (name == "cast" and operand == torch.float32):
             return None
+    tanh_count = len(factors) - 1
     scale = math.prod(factors)
-    could_overflow = scale > 1.001 and formula.source.tensors[0].dtype is torch.float16
-    if len(factors) > 2 or could_overflow:
+    could_overflow = scale > 1.001 and formula.source.dtype is torch.float16
+    if tanh_count > 1 or could_overflow:
         return None
-    softcap = factors[1] if len(factors) == 2 else None
+    softcap = factors[1] if tanh_count == 1 else None
     return _Transform(1.0 if math.isclose(scale, 1) else scale, softcap)
 
 
-def _scaled(tensors: Any, scale: float) -> tuple[Any, ...]:
+def _scale_layer(layer: Sequence[Any], scale: float) -> tuple[Any, ...]:
     """Scaling x and the bias scales the logits. Their gradients take the same factor."""
-    x, weight, bias = tensors
-    if scale == 1:
-        return x, weight, bias
-    return None if x is None else x * scale, weight, None if bias is None else bias * scale
+    x, weight, bias = layer
+    if scale != 1:
+        x = None if x is None else x * scale
+        bias = None if bias is None else bias * scale
+    return x, weight, bias
 
 
 @dataclasses.dataclass(eq=False)
 class _LossGradient:
-    """The gradient of the summed loss by the logits."""
+    """The gradient of the summed loss with respect to the logits."""
 
     product: _Product
-    steps: tuple[Step, ...]
+    steps: tuple[Step, ...]  # from the product to the logits
     transform: _Transform
     target: Tensor
     ignore_index: int
@@ -83,14 +94,16 @@ class _LossGradient:
 
     def compute(self) -> Tensor:
         logits = Formula(self.product, self.steps).compute()
-        return _loss.logits_gradient(logits, self.target, self.ignore_index, self.dsum)
+        return logits_gradient(logits, self.target, self.ignore_index, self.dsum)
 
-    def steps_back(self) -> tuple[Step, ...]:
+    def backward_steps(self) -> tuple[Step, ...]:
         """What autograd does to this on its way to the output layer, if nobody interferes."""
-        steps, dtype = [], self.product.tensors[0].dtype
+        steps = []
+        dtype = self.product.dtype
         for index, step in enumerate(self.steps):
             if step.name == "tanh":
-                steps.append(Step("tanh_backward", Formula(self.product, self.steps[: index + 1])))
+                tanh_result = Formula(self.product, self.steps[: index + 1])
+                steps.append(Step("tanh_backward", tanh_result))
             elif step.name == "cast":
                 steps.append(Step("cast", dtype))
                 dtype = step.operand
@@ -98,43 +111,56 @@ class _LossGradient:
                 steps.append(step)
         return tuple(reversed(steps))
 
-    def layer_gradients(self, needed: tuple[bool, ...]) -> tuple[Any, ...]:
+    def layer_gradients(self, needs_grad: tuple[bool, ...]) -> tuple[Any, ...]:
         scale, softcap = self.transform
-        layer = _scaled(self.product.tensors, scale)
-        gradients = _loss.layer_gradients(
-            layer, self.target, self.ignore_index, softcap, needed, self.unit_gradients, self.dsum
+        layer = _scale_layer(self.product.tensors, scale)
+        gradients = summed_loss_backward(
+            layer,
+            self.target,
+            self.ignore_index,
+            softcap,
+            needs_grad,
+            self.unit_gradients,
+            self.dsum,
         )
-        return _scaled(gradients, scale)
+        return _scale_layer(gradients, scale)
+
+
+def _untouched_loss_gradient(dy: Tensor, call_id: object) -> _LossGradient | None:
+    """The source of dy, if it came from the loss of this call and nobody has changed it."""
+    formula = formula_of(dy)
+    if formula is None or not isinstance(formula.source, _LossGradient):
+        return None
+    source = formula.source
+    if source.product.call_id is call_id and formula.steps == source.backward_steps():
+        return source
+    return None
 
 
 class _OutputLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, copies: tuple[Any, ...]) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.call = object()
-        product = _Product(ctx.call, ctx.needs_input_grad[:3], copies)
+        ctx.call_id = object()
+        product = _Product(ctx.call_id, ctx.needs_input_grad[:3], copies)
         return deferred(Formula(product), (*x.shape[:-1], len(weight)), x.dtype, x.device)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad[:3]
-        source, steps = formula_of(dy) or (None, ())
-        if (
-            isinstance(source, _LossGradient)
-            and source.product.call is ctx.call
-            and steps == source.steps_back()
-        ):
-            return *source.layer_gradients(needed), None
-        rows = dy.reshape(-1, len(weight))
-        return (
-            dy @ weight if needed[0] else None,
-            rows.T @ x.reshape(len(rows), -1) if needed[1] else None,
-            rows.sum(0) if needed[2] else None,
-            None,
-        )
+        x, weight = ctx.saved_tensors
+        needs_grad = ctx.needs_input_grad[:3]
+        if loss_gradient := _untouched_loss_gradient(dy, ctx.call_id):
+            return *loss_gradient.layer_gradients(needs_grad), None
+        dy_rows = dy.reshape(-1, len(weight))
+        dx = dy @ weight if needs_grad[0] else None
+        dweight = dy_rows.T @ x.reshape(len(dy_rows), -1) if needs_grad[1] else None
+        dbias = dy_rows.sum(0) if needs_grad[2] else None
+        return dx, dweight, dbias, None
 
 
 class _NoSecondDerivative(torch.autograd.Function):
+    """Makes a gradient depend on the loss, so that differentiating it raises an error."""
+
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, loss: Tensor) -> Tensor:
         return gradient.view_as(gradient)
@@ -148,16 +174,16 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
         formula: Any = formula_of(logits)
-        transform: Any = _transform_of(formula)
+        transform: Any = _as_transform(formula)
         product = formula.source
-        loss, unit_gradients = _loss.sum_and_unit_gradients(
-            _scaled(product.tensors, transform.scale),
+        loss, unit_gradients = summed_loss_forward(
+            _scale_layer(product.tensors, transform.scale),
             target,
             ignore_index,
             transform.softcap,
-            product.needs_gradient,
+            product.needs_grad,
         )
-        # Saved tensors are freed by backward, and attributes only with the loss.
+        # backward frees saved tensors but not attributes, so the product is kept without them.
         ctx.save_for_backward(loss, target.clone(), *product.tensors, *unit_gradients)
         ctx.product = dataclasses.replace(product, tensors=())
         ctx.steps, ctx.transform, ctx.ignore_index = formula.steps, transform, ignore_index
@@ -178,31 +204,30 @@ class _SummedLoss(torch.autograd.Function):
         )
         if torch.is_grad_enabled():  # create_graph=True
             return _NoSecondDerivative.apply(gradient.compute(), loss), None, None
-        if _watchers.of((dsum,)):
+        if modes.needs_dispatcher((dsum,)):
             return gradient.compute(), None, None
         return deferred(Formula(gradient), *ctx.layout), None, None
 
 
-def of_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def deferred_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """linear(x, weight, bias), deferred."""
-    given: tuple[Any, ...] = (x, weight, bias)
-    inputs = _autocast.as_for_matmul(*given)
+    inputs = autocast.cast_for_matmul(x, weight, bias)
     copies: list[Tensor | None] = []
-    for original, tensor in zip(given, inputs, strict=True):
-        if tensor is None:
+    for original, tensor in zip((x, weight, bias), inputs, strict=True):
+        if original is None:
             copies.append(None)
         elif tensor is not original:  # autocast has made a copy
             copies.append(tensor.detach())
         else:
-            copies.append(tensor.detach().clone())
+            copies.append(original.detach().clone())
     return _OutputLayer.apply(*inputs, tuple(copies))  # type: ignore[no-any-return]
 
 
 def can_fuse(logits: Tensor) -> bool:
     """Whether these are unread logits, and the fused loss can do what the model did to them."""
-    return _transform_of(formula_of(logits)) is not None
+    return _as_transform(formula_of(logits)) is not None
 
 
-def summed_loss(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """Of logits that `can_fuse`."""
+def fused_summed_loss(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """The summed cross entropy of logits that `can_fuse`, which stay uncomputed."""
     return _SummedLoss.apply(logits, target, ignore_index)  # type: ignore[no-any-return]

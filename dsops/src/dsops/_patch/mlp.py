@@ -1,7 +1,9 @@
-"""Gated MLPs: down(activation(gate(x)) * up(x))."""
+"""Gated MLPs: down(activation(gate(x)) * up(x)).
+
+`projections` are the linear layers in that order: three, or two if gate and up share one.
+"""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,74 +11,97 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, functional
 
-from dsops._core import autocast as _autocast
-from dsops._core import modes as _watchers
+from dsops._core import autocast, modes
 from dsops._core.launch import DTYPES
 from dsops._ops.gates import GATES
-from dsops._patch import dependencies, probe, verify
-from dsops._patch.calls import is_servable, plain_parameters
+from dsops._patch import dependencies, probe
+from dsops._patch.calls import kernels_accept, plain_linear_parameters
 from dsops._patch.guard import Guard
-from dsops._patch.swap import Replacement
+from dsops._patch.swap import Methods, Replacement
+from dsops._patch.verify import verify_module
 
-_PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"))
-_FEW_ROWS = 2
-# Not through torch.nn.functional, whose functions another library may have replaced.
-_REFERENCES: dict[str, Callable[..., Tensor]] = {
+_PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"))
+_MAX_DECODING_ROWS = 2
+# By the keys of GATES. They avoid torch.nn.functional, which another library may have changed.
+_TORCH_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "swiglu": lambda gate, up: torch.ops.aten.silu(gate) * up,
     "geglu, tanh": lambda gate, up: torch.ops.aten.gelu(gate, approximate="tanh") * up,
     "geglu, exact": lambda gate, up: torch.ops.aten.gelu(gate) * up,
 }
-# As under gradient checkpointing, which stops early only if each product saves its own inputs.
-_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+_saved_tensor_hooks = getattr(
+    torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None
+)
 
 
-class _Lean(torch.autograd.Function):
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+class _MemorySavingMLP(torch.autograd.Function):
     """Keeps two of the three wide tensors. The gate's backward kernel writes the third again."""
 
     @staticmethod
-    def forward(ctx: Any, kind: str, x: Tensor, *weights: Tensor) -> Tensor:
-        gate, up = functional.linear(x, weights[0]), functional.linear(x, weights[1])
-        ctx.kind = kind
-        ctx.save_for_backward(x, gate, up, *weights)
-        return functional.linear(GATES[kind].forward(gate, up), weights[2])
+    def forward(
+        ctx: Any,
+        gate_name: str,
+        x: Tensor,
+        gate_weight: Tensor,
+        up_weight: Tensor,
+        down_weight: Tensor,
+    ) -> Tensor:
+        gate = functional.linear(x, gate_weight)
+        up = functional.linear(x, up_weight)
+        ctx.gate_name = gate_name
+        ctx.save_for_backward(x, gate, up, gate_weight, up_weight, down_weight)
+        return functional.linear(GATES[gate_name].forward(gate, up), down_weight)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        *wide, of_gate, of_up, of_down = ctx.saved_tensors
-        x, gate, up, dy = (t.reshape(-1, t.shape[-1]) for t in (*wide, dy))
-        dgate, dup, hidden = GATES[ctx.kind].backward_and_forward(gate, up, dy @ of_down)
-        needed, ddown = ctx.needs_input_grad, dy.T @ hidden
-        del hidden
-        dx = (dgate @ of_gate).addmm_(dup, of_up).view(wide[0].shape) if needed[1] else None
-        return None, dx, dgate.T @ x if needed[2] else None, dup.T @ x if needed[3] else None, ddown
+        x, gate, up, gate_weight, up_weight, down_weight = ctx.saved_tensors
+        _, needs_dx, needs_dgate_weight, needs_dup_weight, _ = ctx.needs_input_grad
+        x_rows, dy = _as_rows(x), _as_rows(dy)
+        dgate, dup, hidden = GATES[ctx.gate_name].backward_and_forward(
+            _as_rows(gate), _as_rows(up), dy @ down_weight
+        )
+        ddown_weight = dy.T @ hidden
+        del hidden  # before the other gradients are allocated
+        dx = (dgate @ gate_weight).addmm_(dup, up_weight).view(x.shape) if needs_dx else None
+        dgate_weight = dgate.T @ x_rows if needs_dgate_weight else None
+        dup_weight = dup.T @ x_rows if needs_dup_weight else None
+        return None, dx, dgate_weight, dup_weight, ddown_weight
 
 
-def _lean_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None:
-    """x and the three weights, if `_Lean` saves memory and nothing can tell it from the modules."""
-    if _watchers.is_compiling() or _saving_hooks(False) or not x.numel():
+def _memory_saving_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None:
+    """x and the three weights, if _MemorySavingMLP helps and can pass for the layers."""
+    if modes.is_compiling() or x.numel() == 0:
         return None
-    if not all(plain_parameters(p) and p.bias is None for p in projections):
+    # Gradient checkpointing sets these, and stops early only if each product saves its inputs.
+    if _saved_tensor_hooks(False):
         return None
-    weights = [p.weight for p in projections]
-    if not weights[-1].requires_grad or _watchers.of((x, *weights)):
+    if not all(plain_linear_parameters(layer) and layer.bias is None for layer in projections):
         return None
-    x, *weights = _autocast.as_for_matmul(x, *weights)
-    gate, up, down = weights if len(weights) == 3 else (*weights[0].chunk(2), weights[1])
-    return (x, gate, up, down) if gate.shape == up.shape else None
+    weights = [layer.weight for layer in projections]
+    if not weights[-1].requires_grad or modes.needs_dispatcher((x, *weights)):
+        return None
+    x, *weights = autocast.cast_for_matmul(x, *weights)
+    gate, up = weights[:2] if len(weights) == 3 else weights[0].chunk(2)
+    if gate.shape != up.shape:
+        return None
+    return x, gate, up, weights[-1]
 
 
 def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | None:
-    """Those of the gate and of up, if x has so few rows that launches cost more than products."""
+    """The weights of gate and up, if x has so few rows that launches cost more than products."""
     if (
         not x.is_cuda
-        or _watchers.is_compiling()
-        or x.numel() > _FEW_ROWS * x.shape[-1]
-        or _autocast.is_on(x)
+        or modes.is_compiling()
+        or x.numel() > _MAX_DECODING_ROWS * x.shape[-1]
+        or autocast.is_enabled_for(x)
     ):
         return None
     weights = []
     for layer in projections[:-1]:
-        parameters = plain_parameters(layer)
+        parameters = plain_linear_parameters(layer)
         if not parameters or parameters["bias"] is not None:
             return None
         weight = parameters["weight"]
@@ -84,80 +109,111 @@ def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | N
             return None
         weights.append(weight)
     gate, up = weights if len(weights) == 2 else weights[0].chunk(2)
-    return (gate, up) if gate.shape == up.shape else None
+    if gate.shape != up.shape:
+        return None
+    return gate, up
 
 
 def _project(layer: Any, x: Tensor) -> Any:
     """Decoding waits for the host, and a module's call takes a fifth of a small product's time."""
-    if parameters := plain_parameters(layer):
+    if parameters := plain_linear_parameters(layer):
         return functional.linear(x, parameters["weight"], parameters["bias"])
     return layer(x)
 
 
-def _through(gated: Callable[..., Tensor], layers: list[Any], x: Tensor) -> Any:
-    if len(layers) == 3:
-        return _project(layers[2], gated(_project(layers[0], x), _project(layers[1], x)))
-    return _project(layers[1], gated(*_project(layers[0], x).chunk(2, -1)))
+def _run_layers(apply_gate: Callable[..., Tensor], projections: list[Any], x: Tensor) -> Any:
+    # gate and up get no names here, so that they are freed before the last product.
+    if len(projections) == 3:
+        hidden = apply_gate(_project(projections[0], x), _project(projections[1], x))
+    else:
+        hidden = apply_gate(*_project(projections[0], x).chunk(2, -1))
+    return _project(projections[-1], hidden)
 
 
-def _methods(original: Any, holds: Guard, kind: str, names: tuple[str, ...]) -> dict[str, Any]:
-    def gate_any(gate: Any, up: Any) -> Tensor:
+def _make_methods(
+    original: Any, guard: Guard, gate_name: str, projection_names: tuple[str, ...]
+) -> Methods:
+    def apply_gate(gate: Any, up: Any) -> Tensor:
         """A hook or an adapter on a projection may give what the kernel does not take."""
         dtype = gate.dtype
         if dtype in DTYPES and up.dtype is dtype and gate.shape == up.shape:
-            return GATES[kind].forward(gate, up)
-        return _REFERENCES[kind](gate, up)
+            return GATES[gate_name].forward(gate, up)
+        return _TORCH_GATES[gate_name](gate, up)
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not (is_servable(args[0]) and holds(self)):
+        if len(args) != 1 or kwargs or not (kernels_accept(args[0]) and guard(self)):
             return original.forward(self, *args, **kwargs)
+        x = args[0]
         children = self._modules
-        projections = [children[name] for name in names]
-        if not torch.is_grad_enabled():
-            if weights := _decoding_weights(args[0], projections):
-                return _project(projections[-1], GATES[kind].with_projections(args[0], *weights))
-        elif inputs := _lean_inputs(args[0], projections):
-            return _Lean.apply(kind, *inputs)
-        return _through(gate_any, projections, args[0])
+        projections = [children[name] for name in projection_names]
+        if torch.is_grad_enabled():
+            if inputs := _memory_saving_inputs(x, projections):
+                return _MemorySavingMLP.apply(gate_name, *inputs)
+        elif weights := _decoding_weights(x, projections):
+            hidden = GATES[gate_name].with_projections(x, *weights)
+            return _project(projections[-1], hidden)
+        return _run_layers(apply_gate, projections, x)
 
     return {"forward": forward}
 
 
-def _projection(weight: Tensor, bias: Tensor) -> Module:
+def _projection_stub(weight: Tensor, bias: Tensor) -> Module:
     return probe.Stub(lambda x: functional.linear(x.float(), weight, bias).to(x.dtype))
 
 
-def _probe(module: Module, names: tuple[str, ...]) -> str:
-    """Which of the gates it has."""
-    width, wide = 16, 24
-    shapes = {"gate_up_proj": (2 * wide, width), "down_proj": (width, wide)}
-    stubs, leaves = {}, []
-    for name in names:
-        features, columns = shapes.get(name, (wide, width))
-        weight, bias = probe.sample(features, columns, size=0.2), probe.sample(features, size=0.2)
-        stubs[name] = _projection(weight, bias)
-        leaves += [weight, bias]
-    candidates: Any = {
-        kind: functools.partial(_through, reference, list(stubs.values()))
-        for kind, reference in _REFERENCES.items()
+def _probe(module: Module, projection_names: tuple[str, ...]) -> str:
+    """Which of GATES it has."""
+    width, hidden_width = 16, 24
+    weight_shapes = {
+        "gate_proj": (hidden_width, width),
+        "up_proj": (hidden_width, width),
+        "gate_up_proj": (2 * hidden_width, width),
+        "down_proj": (width, hidden_width),
     }
-    for call, size in itertools.product(probe.calls(module, _modules=stubs), (0.01, 1.5, 100.0)):
-        x = probe.sample(2, 5, width, size=size)
-        candidates, _ = probe.matching(call, candidates, [x], leaves)
-    kind: str = next(iter(candidates))
-    for call, dtype in itertools.product(probe.calls(module, _modules=stubs), probe.HALF_DTYPES):
-        probe.check_roughly(call, candidates[kind], [probe.sample(2, 5, width).to(dtype)])
-    return kind
+    stubs, parameters = {}, []
+    for name in projection_names:
+        weight = probe.sample(*weight_shapes[name], scale=0.2)
+        bias = probe.sample(len(weight), scale=0.2)
+        stubs[name] = _projection_stub(weight, bias)
+        parameters += [weight, bias]
+
+    candidates: dict[str, Callable[..., Tensor]] = {
+        gate_name: functools.partial(_run_layers, gate, list(stubs.values()))
+        for gate_name, gate in _TORCH_GATES.items()
+    }
+    for forward in probe.forwards(module, children=stubs):
+        for scale in probe.ACTIVATION_SCALES:
+            x = probe.sample(2, 5, width, scale=scale)
+            candidates, _ = probe.narrow_down(forward, candidates, [x], parameters)
+    gate_name = next(iter(candidates))
+    for forward in probe.forwards(module, children=stubs):
+        for dtype in probe.HALF_DTYPES:
+            x = probe.sample(2, 5, width).to(dtype)
+            probe.check_half_precision(forward, candidates[gate_name], [x])
+    return gate_name
 
 
-def gated(module: Module) -> dict[Module, Replacement] | None:
-    children: dict[str, Any] = module._modules
-    if not (names := next((names for names in _PROJECTIONS if children.keys() >= {*names}), None)):
-        return None
-    others = [child for name, child in children.items() if name not in names and child is not None]
-    if module._parameters or any(next(child.parameters(), None) is not None for child in others):
+def _find_projection_names(module: Module) -> tuple[str, ...] | None:
+    for names in _PROJECTION_NAMES:
+        if all(name in module._modules for name in names):
+            return names
+    return None
+
+
+def _has_other_parameters(module: Module, projection_names: tuple[str, ...]) -> bool:
+    for name, child in module._modules.items():
+        if name not in projection_names and child is not None and list(child.parameters()):
+            return True
+    return bool(module._parameters)
+
+
+def match(module: Module) -> dict[Module, Replacement]:
+    names = _find_projection_names(module)
+    if names is None:
+        return {}
+    if _has_other_parameters(module, names):
         raise probe.Unsuitable("it has parameters besides those of its projections")
     dependencies.check_only_calls_children(module)
-    state, kind = verify.module(_probe, module, names, names)
-    return {module: Replacement(kind, _methods, (kind, names), state)}
+    snapshot, gate_name = verify_module(_probe, module, names, inputs=names)
+    return {module: Replacement(gate_name, _make_methods, (gate_name, names), snapshot)}

@@ -10,28 +10,28 @@ from torch.nn import Module
 from torch.nn.modules import module as module_source
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dsops._patch.state import computes_as
+from dsops._patch.snapshot import effective_class
 
 Key = TypeVar("Key")
 DTYPE = torch.float32  # whatever the default is
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+ACTIVATION_SCALES = (0.01, 1.5, 100.0)  # near 0, in the bend, and saturated
 
 # Samples cannot rule out a clamp, a branch on values or a rare random change. So besides views and
 # casts, only these ops may take part: what they make of some inputs shows what they make of all.
-_SMOOTH = {
-    *("add", "sub", "rsub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal"),
-    *("mean", "sum", "var", "var_mean", "linalg_vector_norm", "mm", "addmm"),
-    *("exp", "erf", "tanh", "sigmoid", "silu", "gelu", "native_layer_norm", "_fused_rms_norm"),
-    *("_log_softmax", "nll_loss_forward"),
-    *("cat", "stack", "clone", "_to_copy", "_unsafe_view", "constant_pad_nd"),
-}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal"}
+_REDUCTIONS = {"mean", "sum", "var", "var_mean", "linalg_vector_norm", "mm", "addmm"}
+_ACTIVATIONS = {"exp", "erf", "tanh", "sigmoid", "silu", "gelu"}
+_NORMS_AND_LOSSES = {"native_layer_norm", "_fused_rms_norm", "_log_softmax", "nll_loss_forward"}
+_COPIES = {"cat", "stack", "clone", "_to_copy", "_unsafe_view", "constant_pad_nd"}
+_SMOOTH_OPS = _ARITHMETIC | _REDUCTIONS | _ACTIVATIONS | _NORMS_AND_LOSSES | _COPIES
 
 
 class Unsuitable(Exception):
     """Says why a module is left alone."""
 
 
-class Token:
+class Opaque:
     """Stands for an argument that the probed code must only pass on."""
 
     def __bool__(self) -> bool:
@@ -55,7 +55,9 @@ class Stub(Module):
         return self.function(*args, **kwargs)
 
 
-class _Recorder(TorchDispatchMode):
+class _OpRecorder(TorchDispatchMode):
+    """Lists the ops that run, other than views."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[str] = []
@@ -63,7 +65,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         alias = op._schema.returns[0].alias_info if op._schema.returns else None
-        if alias is None or alias.is_write:
+        is_view = alias is not None and not alias.is_write
+        if not is_view:
             self.ops.append(op.overloadpacket.__name__.removesuffix("_"))
         return result
 
@@ -84,7 +87,7 @@ def _without_global_hooks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """From the caller's modes, hooks and random numbers."""
+    """Keeps a probe apart from the caller's modes, hooks and random numbers."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -96,44 +99,54 @@ def isolated() -> Iterator[None]:
         yield
 
 
-def sample(*shape: int, size: float = 1.0) -> Tensor:
-    """Not centred, which tells a layer norm from an RMS norm."""
-    return ((torch.randn(shape, dtype=DTYPE, device="cpu") + 0.5) * size).requires_grad_()
+def sample(*shape: int, scale: float = 1.0) -> Tensor:
+    """Random values. They are not centred, which tells a layer norm from an RMS norm."""
+    return ((torch.randn(shape, dtype=DTYPE, device="cpu") + 0.5) * scale).requires_grad_()
 
 
 def stand_in(module: Module, training: bool) -> Any:
     """A copy that shares the module's tensors, and has no hooks and no replaced forward."""
-    twin: Any = object.__new__(computes_as(module))
-    vars(twin).update(vars(module))
-    vars(twin).update(vars(Module()), training=training)
+    copy: Any = object.__new__(effective_class(module))
+    vars(copy).update(vars(module))
+    vars(copy).update(vars(Module()), training=training)  # empty tables of hooks and members
     for name in ("forward", "_compiled_call_impl"):
-        vars(twin).pop(name, None)
-    twin._parameters.update(module._parameters)
-    twin._buffers.update(module._buffers)
+        vars(copy).pop(name, None)
+    copy._parameters.update(module._parameters)
+    copy._buffers.update(module._buffers)
     for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else stand_in(child, training)
-    return twin
+        copy._modules[name] = None if child is None else stand_in(child, training)
+    return copy
 
 
-def calls(module: Module, **members: Mapping[str, Any]) -> Iterator[Callable[..., Any]]:
-    """Its forward in training and in evaluation, with other `_parameters` or `_modules`."""
+def forwards(
+    module: Module,
+    parameters: Mapping[str, Tensor] | None = None,
+    children: Mapping[str, Module] | None = None,
+) -> Iterator[Callable[..., Any]]:
+    """The module's forward in training and in evaluation, with some members replaced."""
     for training in (True, False):
-        twin = stand_in(module, training)
-        for group, entries in members.items():
-            vars(twin)[group].update(entries)
-        yield type(twin).forward.__get__(twin)
+        copy = stand_in(module, training)
+        copy._parameters.update(parameters or {})
+        copy._modules.update(children or {})
+        yield type(copy).forward.__get__(copy)
 
 
-def _results(output: Any, leaves: Sequence[Tensor]) -> list[Tensor]:
+def _outputs_and_gradients(output: Any, leaves: Sequence[Tensor]) -> list[Tensor]:
     outputs = list(output) if isinstance(output, tuple) else [output]
-    weights = [torch.arange(y.numel(), device="cpu").view(y.shape).add(1.0).cos() for y in outputs]
-    return [*outputs, *torch.autograd.grad(outputs, leaves, weights)]
+    # These vary between elements, but are the same for the module and for each candidate.
+    output_gradients = [
+        torch.arange(y.numel(), device="cpu").view(y.shape).add(1.0).cos() for y in outputs
+    ]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, output_gradients)]
 
 
-def _are_close(got: Any, exact: Tensor, tolerance: float = 2e-5) -> bool:
-    if not isinstance(got, Tensor) or got.shape != exact.shape or got.dtype != exact.dtype:
+def _is_close(actual: Any, expected: Tensor, tolerance: float = 2e-5) -> bool:
+    if not isinstance(actual, Tensor):
         return False
-    return bool((got.float() - exact.float()).abs().max() <= tolerance * exact.float().abs().max())
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    error = (actual.float() - expected.float()).abs().max()
+    return bool(error <= tolerance * expected.float().abs().max())
 
 
 def _cannot_run(error: Exception) -> Unsuitable:
@@ -141,53 +154,63 @@ def _cannot_run(error: Exception) -> Unsuitable:
     return Unsuitable(f"it does not run on the probe ({cause})")
 
 
-def _check_ops(recorder: _Recorder) -> None:
-    if others := set(recorder.ops) - _SMOOTH:
+def _check_smooth(ops: Sequence[str]) -> None:
+    if others := set(ops) - _SMOOTH_OPS:
         raise Unsuitable(f"it uses {', '.join(sorted(others))}, which dsops's op does not")
 
 
-def check_roughly(
-    function: Callable[..., Any], expected: Callable[..., Any], inputs: Sequence[Any]
+def check_half_precision(
+    function: Callable[..., Any], reference: Callable[..., Any], inputs: Sequence[Any]
 ) -> None:
-    """In half precision and with no gradient, where some models clamp or give another dtype."""
+    """Compares roughly and with no gradient, where some models clamp or give another dtype."""
     with torch.no_grad():
         try:
-            with _Recorder() as recorder:
-                got = function(*inputs)
-            exact = expected(*inputs)
+            with _OpRecorder() as recorder:
+                actual = function(*inputs)
+            expected = reference(*inputs)
         except Exception as error:
             if "not implemented for" in str(error):  # old torch lacks many CPU kernels for fp16
                 return
             raise _cannot_run(error) from error
-    _check_ops(recorder)
-    pairs = zip(got, exact, strict=True) if isinstance(exact, tuple) else [(got, exact)]
-    if not all(_are_close(a, b, tolerance=0.1) for a, b in pairs):
-        raise Unsuitable("in half precision or without gradients, it differs from dsops's op")
+    _check_smooth(recorder.ops)
+    if not isinstance(expected, tuple):
+        actual, expected = (actual,), (expected,)
+    for actual_output, expected_output in zip(actual, expected, strict=True):
+        if not _is_close(actual_output, expected_output, tolerance=0.1):
+            raise Unsuitable("in half precision or without gradients, it differs from dsops's op")
 
 
-def matching(
+def narrow_down(
     function: Callable[..., Any],
     candidates: Mapping[Key, Callable[..., Any]],
     inputs: Sequence[Any],
     parameters: Sequence[Tensor] = (),
 ) -> tuple[dict[Key, Callable[..., Any]], int]:
-    """The candidates with the function's values and gradients, and how many ops it takes."""
+    """Returns the candidates with the function's values and gradients, and how many ops it ran."""
     leaves = [t for t in (*inputs, *parameters) if isinstance(t, Tensor) and t.requires_grad]
-    versions = [leaf._version for leaf in leaves]
+    versions_before = [leaf._version for leaf in leaves]
     try:
-        with _Recorder() as recorder:
+        with _OpRecorder() as recorder:
             output = function(*inputs)
-        got = _results(output, leaves)
+        actual = _outputs_and_gradients(output, leaves)
     except Exception as error:
         raise _cannot_run(error) from error
-    _check_ops(recorder)
-    if versions != [leaf._version for leaf in leaves]:
+    _check_smooth(recorder.ops)
+    if versions_before != [leaf._version for leaf in leaves]:
         raise Unsuitable("it changes its input in place")
 
-    def agrees(candidate: Callable[..., Any]) -> bool:
-        exact = _results(candidate(*inputs), leaves)
-        return len(got) == len(exact) and all(map(_are_close, got, exact))
-
-    if not (found := {key: each for key, each in candidates.items() if agrees(each)}):
+    matches = {}
+    for key, candidate in candidates.items():
+        expected = _outputs_and_gradients(candidate(*inputs), leaves)
+        if len(actual) == len(expected) and all(map(_is_close, actual, expected)):
+            matches[key] = candidate
+    if not matches:
         raise Unsuitable("its results on the probe differ from those of dsops's op")
-    return found, len(recorder.ops)
+    return matches, len(recorder.ops)
+
+
+def check_matches(
+    function: Callable[..., Any], reference: Callable[..., Any], inputs: Sequence[Any]
+) -> None:
+    """Raises Unsuitable unless the function has the reference's values and gradients."""
+    narrow_down(function, {"reference": reference}, inputs)

@@ -1,118 +1,95 @@
 """Gives one module other methods, by a subclass that passes for its class.
 
-Unlike methods that are bound to the module, those follow it into copies and replicas.
+Unlike methods that are bound to the module, those follow it into copies and replicas. Such a
+subclass has these attributes:
+
+    _dsops_original     the module's class before `patch`
+    _dsops_replacement  the Replacement that it was made from
+    _dsops_guard        whether the module is still as it was verified
+    _dsops_forward      the forward that dsops gave it, to tell if another has taken its place
 """
 
-import copyreg
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from dsops._core.modules import own_class
-from dsops._patch.guard import guard_of
-from dsops._patch.state import State
+from dsops._core.modules import unpatched_class
+from dsops._patch.guard import compile_guard
+from dsops._patch.snapshot import Snapshot
+
+Methods = dict[str, Any]  # a class body
 
 
 class Replacement(NamedTuple):
-    ops: str
-    methods: Callable[..., dict[str, Any]]  # of the original class, the guard and the settings
+    description: str  # for the report: the ops that serve the module
+    make_methods: Callable[..., Methods]  # called with the original class, the guard and `settings`
     settings: tuple[Any, ...] = ()
-    state: State = State()
+    snapshot: Snapshot = Snapshot()
 
 
-# Alike layers share a class, so that torch.compile compiles them once.
+# By original class. Alike layers share a subclass, so that torch.compile compiles them once.
 _subclasses: dict[type, list[Any]] = {}
 
 
-def _lookalike(original: type, body: dict[str, Any]) -> Any:
-    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(original)(original.__name__, (original,), body | names)
+def lookalike_subclass(original: type, body: Methods) -> Any:
+    identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    metaclass = type(original)
+    return metaclass(original.__name__, (original,), body | identity)
 
 
-def _subclass(original: Any, replacement: Replacement) -> Any:
-    known = _subclasses.setdefault(original, [])
-    for kind in known:
-        if kind._dsops_replacement == replacement and kind.forward is kind._dsops_forward:
-            return kind
+def _has_our_forward(patched_class: Any) -> bool:
+    return patched_class.forward is patched_class._dsops_forward
 
-    def reduce(self: Module, protocol: int) -> Any:
-        create, arguments, *contents = original.__reduce_ex__(self, max(protocol, 2))
-        if create is not vars(copyreg)["__newobj__"]:
-            return create, arguments, *contents
-        return _revived, (original, _VerifiedClass(type(self))), *contents
 
-    holds = guard_of(replacement.state)
-    body = replacement.methods(original, holds, *replacement.settings)
-    body["__reduce_ex__"] = reduce
-    body["_dsops_replacement"] = replacement
-    body["_dsops_holds"] = holds
+def replace(module: Module, replacement: Replacement, reduce_ex: Callable[..., Any]) -> None:
+    """`reduce_ex` becomes the subclass's __reduce_ex__, as pickle cannot name the subclass."""
+    original = type(module)
+    subclasses = _subclasses.setdefault(original, [])
+    for subclass in subclasses:
+        if subclass._dsops_replacement == replacement and _has_our_forward(subclass):
+            module.__class__ = subclass
+            return
+    guard = compile_guard(replacement.snapshot)
+    body = replacement.make_methods(original, guard, *replacement.settings)
+    body["__reduce_ex__"] = reduce_ex
     body["_dsops_original"] = original
+    body["_dsops_replacement"] = replacement
+    body["_dsops_guard"] = guard
     body["_dsops_forward"] = body["forward"]
-    known.append(_lookalike(original, body))
-    return known[-1]
+    subclass = lookalike_subclass(original, body)
+    subclasses.append(subclass)
+    module.__class__ = subclass
 
 
-class _VerifiedClass:
-    """A copy keeps the class. A pickle does not, as it may be loaded under other code."""
-
-    def __init__(self, kind: Any) -> None:
-        self.kind = kind
-
-    def __deepcopy__(self, memo: Any) -> "_VerifiedClass":
-        return self
-
-    def __reduce__(self) -> Any:
-        if "_dsops_replacement" not in vars(self.kind):
-            raise TypeError(
-                f"cannot pickle a {self.kind.__name__} whose class was replaced after dsops.patch. "
-                "Save its state_dict instead."
-            )
-        return tuple, ()
-
-
-@functools.cache
-def _patched_on_loading(original: Any) -> Any:
-    def set_state(self: Module, contents: Any) -> None:
-        from dsops._patch import patch_module  # which imports this file
-
-        self.__class__ = original
-        self.__setstate__(contents)
-        patch_module(self)
-
-    return _lookalike(original, {"__setstate__": set_state})
-
-
-def _revived(original: Any, verified: Any) -> Any:
-    if isinstance(verified, _VerifiedClass):
-        return object.__new__(verified.kind)
-    return object.__new__(_patched_on_loading(original))
-
-
-def replace(module: Module, replacement: Replacement) -> None:
-    module.__class__ = _subclass(type(module), replacement)
+def restore(module: Module) -> None:
+    vars(module).pop("forward", None)  # accelerate leaves ours there when it unwraps a module
+    module.__class__ = unpatched_class(module)
 
 
 def replacement_of(module: Module) -> Replacement | None:
     return getattr(type(module), "_dsops_replacement", None)
 
 
+def is_patched(module: Module) -> bool:
+    return replacement_of(module) is not None
+
+
 def is_unchanged(module: Any) -> bool:
     """Whether a patched module is as it was verified, and so takes its fast path."""
-    return bool(module._dsops_holds())
+    return bool(module._dsops_guard())
 
 
-def is_outermost(module: Module) -> bool:
+def is_our_subclass(module_class: type) -> bool:
+    """False for a class that another library has derived from ours, as FSDP does."""
+    return "_dsops_replacement" in vars(module_class)
+
+
+def can_restore(module: Module) -> bool:
     """Whether nothing has replaced the class or the forward that `patch` gave the module."""
-    kind: Any = type(module)
-    if "_dsops_replacement" not in vars(kind) or kind.forward is not kind._dsops_forward:
+    module_class = type(module)
+    if not (is_our_subclass(module_class) and _has_our_forward(module_class)):
         return False
     if "forward" not in vars(module):
         return True
-    return getattr(vars(module)["forward"], "__func__", None) is kind.forward
-
-
-def restore(module: Module) -> None:
-    vars(module).pop("forward", None)  # accelerate leaves ours there when it unwraps a module
-    module.__class__ = own_class(module)
+    return getattr(vars(module)["forward"], "__func__", None) is module_class.forward

@@ -1,42 +1,61 @@
-"""Runs a probe, and gives its result with the state that the result depends on."""
+"""Runs a probe, and gives its result with the snapshot that the result depends on."""
 
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
 
 from dsops._patch import dependencies, probe
-from dsops._patch.state import State
+from dsops._patch.snapshot import Snapshot
 
 Result = TypeVar("Result")
 
-# By probe and by what it examines. Alike layers are probed once.
-_results: dict[tuple[Any, Any], list[tuple[State, tuple[Any, ...], Any]]] = {}
+
+class _ProbeRun(NamedTuple):
+    snapshot: Snapshot
+    args: tuple[Any, ...]
+    result: Any
 
 
-def _verified(
-    key: tuple[Any, Any], read_state: Callable[[], State], subject: Any, args: tuple[Any, ...]
-) -> tuple[State, Any]:
-    state, run_probe = read_state(), key[0]
-    for known_state, known_args, result in _results.get(key, []):
-        if known_state == state and known_args == args:
-            return known_state, result
+# By the probe and the class or function that it examined, so that alike layers are probed once.
+_earlier_runs: dict[tuple[Any, Any], list[_ProbeRun]] = {}
+
+
+def _run_once(
+    run_probe: Callable[..., Result],
+    subject: Any,
+    args: tuple[Any, ...],
+    subject_key: object,
+    take_snapshot: Callable[[], Snapshot],
+) -> tuple[Snapshot, Result]:
+    snapshot = take_snapshot()
+    key = (run_probe, subject_key)
+    for run in _earlier_runs.get(key, []):
+        if run.snapshot == snapshot and run.args == args:
+            return run.snapshot, run.result
     with probe.isolated():
         result = run_probe(subject, *args)
-    if read_state() != state:
+    if take_snapshot() != snapshot:
         raise probe.Unsuitable("running it changes its attributes, which dsops's op would not")
-    _results.setdefault(key, []).append((state, args, result))
-    return state, result
+    _earlier_runs.setdefault(key, []).append(_ProbeRun(snapshot, args, result))
+    return snapshot, result
 
 
-def module(
-    run_probe: Callable[..., Result], subject: Module, inputs: Collection[str], *args: Any
-) -> tuple[State, Result]:
-    """`inputs` are the parameters and children that the fast path itself reads on each call."""
-    key = (run_probe, type(subject))
-    return _verified(key, lambda: dependencies.of_module(subject, inputs), subject, args)
+def verify_module(
+    run_probe: Callable[..., Result], module: Module, *args: Any, inputs: Collection[str] = ()
+) -> tuple[Snapshot, Result]:
+    """Calls run_probe(module, *args).
+
+    `inputs` are the parameters and children that the fast path itself reads on each call.
+    """
+    return _run_once(
+        run_probe, module, args, type(module), lambda: dependencies.module_snapshot(module, inputs)
+    )
 
 
-def function(run_probe: Callable[..., Result], subject: Any) -> tuple[State, Result]:
-    key = (run_probe, id(subject))  # the state keeps the function alive
-    return _verified(key, lambda: dependencies.of_function(subject), subject, ())
+def verify_function(run_probe: Callable[..., Result], function: Any) -> tuple[Snapshot, Result]:
+    """Calls run_probe(function)."""
+    # Its id is not reused, because the snapshot keeps the function alive.
+    return _run_once(
+        run_probe, function, (), id(function), lambda: dependencies.function_snapshot(function)
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter, Sequential
 from torch.optim import Optimizer
 
-from dsops._core import modes as _watchers
+from dsops._core import modes
 from dsops._quant.live_objects import instances_of
 
 
@@ -97,28 +97,26 @@ def _is_frozen(block: Module) -> bool:
 
 def _trains_all_but_its_matrices(block: Module) -> bool:
     """Training only biases is allowed, and an adapter adds matrices, so neither counts."""
-    has_more_than_biases = False
-    for name, parameter in block.named_parameters():
-        if not parameter.requires_grad or parameter.dim() > 1:
-            return False
-        has_more_than_biases |= not name.endswith("bias")
-    return has_more_than_biases
+    parameters = dict(block.named_parameters())
+    if not all(p.requires_grad and p.dim() <= 1 for p in parameters.values()):
+        return False
+    return any(not name.endswith("bias") for name in parameters)
 
 
-def _check_unfrozen_blocks(model: Module, _: Any) -> None:
+def check_unfrozen_blocks(model: Module, _: Any) -> None:
     """Catches a loop that has unfrozen whole blocks, parameter by parameter.
 
     Such a loop never meets a quantized weight. It leaves a block whose norms are all trainable
     beside one that is frozen.
     """
-    if not torch.is_grad_enabled() or _watchers.is_compiling():
+    if not torch.is_grad_enabled() or modes.is_compiling():
         return
     for blocks in model.modules():
         if not isinstance(blocks, ModuleList | Sequential):
             continue
-        frozen_kinds = {type(block) for block in blocks.children() if _is_frozen(block)}
+        frozen_classes = {type(block) for block in blocks.children() if _is_frozen(block)}
         for block in blocks.children():
-            if type(block) in frozen_kinds and _trains_all_but_its_matrices(block):
+            if type(block) in frozen_classes and _trains_all_but_its_matrices(block):
                 _refuse_if_quantized(block)
 
 
@@ -130,8 +128,8 @@ def guard_layers(model: Module, layers: Iterable[Module]) -> None:
     guard_requires_grad()
     guard_modules_to_save()
     has_blocks = any(isinstance(module, ModuleList | Sequential) for module in model.modules())
-    if has_blocks and _check_unfrozen_blocks not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_check_unfrozen_blocks)
+    if has_blocks and check_unfrozen_blocks not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(check_unfrozen_blocks)
 
 
 def guard_optimizers(replaced_weights: Mapping[str, Tensor]) -> None:
@@ -143,22 +141,20 @@ def guard_optimizers(replaced_weights: Mapping[str, Tensor]) -> None:
         return
     layer_names = {id(weight): name for name, weight in replaced_weights.items()}
     for optimizer in instances_of(Optimizer):
-        groups = vars(optimizer).get("param_groups", ())
-        stale = {
-            layer_names[id(parameter)]: parameter
-            for group in groups
-            for parameter in group["params"]
-            if id(parameter) in layer_names
-        }
-        if stale:
-            _check_before_step(optimizer, stale)
+        stale_weights = {}
+        for group in vars(optimizer).get("param_groups", ()):
+            for parameter in group["params"]:
+                if id(parameter) in layer_names:
+                    stale_weights[layer_names[id(parameter)]] = parameter
+        if stale_weights:
+            _check_before_step(optimizer, stale_weights)
 
 
-def _check_before_step(optimizer: Optimizer, stale: Mapping[str, Tensor]) -> None:
+def _check_before_step(optimizer: Optimizer, stale_weights: Mapping[str, Tensor]) -> None:
     unchecked_step = optimizer.step
 
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        for layer_name, weight in stale.items():
+        for layer_name, weight in stale_weights.items():
             # One that has a gradient is still in use, as a layer of another model.
             if weight.requires_grad and weight.grad is None:
                 raise RuntimeError(
@@ -168,5 +164,6 @@ def _check_before_step(optimizer: Optimizer, stale: Mapping[str, Tensor]) -> Non
                 )
         return unchecked_step(*args, **kwargs)
 
-    vars(step).update(getattr(unchecked_step, "__dict__", {}))  # a scheduler's marks
+    # An LR scheduler marks the step that it has wrapped, and warns if the mark is gone.
+    vars(step).update(getattr(unchecked_step, "__dict__", {}))
     vars(optimizer)["step"] = types.MethodType(step, optimizer)

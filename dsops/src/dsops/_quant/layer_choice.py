@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, Sequential
 
-from dsops._core.modules import own_class
+from dsops._core.modules import unpatched_class
 from dsops._quant import pretrained
 from dsops._quant.layer import QuantizedLinear
 
-_PEFT_LAYERS = ("lora_*", "modules_to_save")
-_HEAD_NAMES = ("*head", "*heads", "classifier")
+_PEFT_PATTERNS = ("lora_*", "modules_to_save")
+_HEAD_PATTERNS = ("*head", "*heads", "classifier")
 
 
 class Choice(NamedTuple):
@@ -25,16 +25,21 @@ class Choice(NamedTuple):
 
 
 def wide_weight(layer: Any) -> Tensor | None:
-    """As [features, columns]. A subclass may compute anything, so it does not count."""
-    kind = own_class(layer)
-    if kind is torch.nn.Linear:
+    """The unquantized weight as [features, columns], or None if this is no plain linear layer.
+
+    A subclass may compute anything, so it does not count.
+    """
+    layer_class = unpatched_class(layer)
+    if layer_class is torch.nn.Linear:
         return layer.weight  # type: ignore[no-any-return]
-    is_gpt2s = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
-    return layer.weight.T if is_gpt2s else None
+    if (layer_class.__module__, layer_class.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        return layer.weight.T  # type: ignore[no-any-return]
+    return None
 
 
-def _is_within(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def _is_within(module_name: str, pattern: str) -> bool:
+    """Whether the pattern matches the module or one around it, by whole parts of the name."""
+    return fnmatchcase(f".{module_name}.", f"*.{pattern}.*")
 
 
 def _linear_layers(module: Module) -> set[Module]:
@@ -45,59 +50,81 @@ def _linear_layers(module: Module) -> set[Module]:
     }
 
 
-def _body(model: Module) -> set[Module]:
+def _body_layers(model: Module) -> set[Module]:
     """The linear layers of the model's blocks, as opposed to its heads and projections.
 
     A block is a module in a ModuleList or Sequential. A model with no blocks has the layers that
     it lists directly as its body, and a model with no such list has all of its layers.
     """
-    layers = _linear_layers(model)
-    lists = [module for module in model.modules() if isinstance(module, ModuleList | Sequential)]
-    items = {item for each_list in lists for item in each_list.children()}
-    in_blocks = {layer for block in items - layers for layer in _linear_layers(block)}
-    body = in_blocks or (items & layers) or layers
+    all_layers = _linear_layers(model)
+    listed_modules: set[Module] = set()
+    for module in model.modules():
+        if isinstance(module, ModuleList | Sequential):
+            listed_modules.update(module.children())
+    layers_in_blocks: set[Module] = set()
+    for block in listed_modules - all_layers:
+        layers_in_blocks |= _linear_layers(block)
+
+    body = layers_in_blocks or (listed_modules & all_layers) or all_layers
     for name, child in model.named_children():
-        if any(fnmatchcase(name, pattern) for pattern in _HEAD_NAMES):
+        if any(fnmatchcase(name, pattern) for pattern in _HEAD_PATTERNS):
             body = body - _linear_layers(child)
     return body
 
 
-def _output_layers(model: Any) -> list[Module]:
+def _output_layer(model: Any) -> Module | None:
     """A language model's projection to its vocabulary."""
-    layer = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    return [layer] if isinstance(layer, Module) else []
+    if not hasattr(model, "get_output_embeddings"):
+        return None
+    layer = model.get_output_embeddings()
+    return layer if isinstance(layer, Module) else None
 
 
-def _not_skipped(model: Module, skip: Collection[str] | None) -> dict[str, Any]:
-    """By name, the wide linear layers that are not skipped, tied or a part of an adapter."""
-    modules = dict(model.named_modules())
-    for pattern in skip or ():
-        if not any(_is_within(name, pattern) for name in modules):
+def _check_skip(model: Module, skip: Collection[str]) -> None:
+    names = [name for name, _ in model.named_modules()]
+    for pattern in skip:
+        if not any(_is_within(name, pattern) for name in names):
             raise ValueError(f"skip has {pattern!r}, which is no module of the model")
-    patterns = (*(skip or ()), *_PEFT_LAYERS)
-    skipped_by_default = _output_layers(model) if skip is None else []
-    owner_counts = Counter(
-        parameter for module in modules.values() for parameter in module.parameters(recurse=False)
-    )
-    return {
-        name: layer
-        for name, layer in modules.items()
-        if wide_weight(layer) is not None
-        and owner_counts[layer.weight] <= 1
-        and layer not in skipped_by_default
-        and not any(_is_within(name, pattern) for pattern in patterns)
-    }
 
 
-def choose(model: Module, skip: Collection[str] | None) -> Choice:
-    skip = [skip] if isinstance(skip, str) else skip
-    candidates = _not_skipped(model, skip)
+def _candidates(model: Module, skip: Collection[str] | None) -> dict[str, Any]:
+    """By name, the wide linear layers that are not skipped, tied or a part of an adapter."""
+    skipped_patterns = (*(skip or ()), *_PEFT_PATTERNS)
+    skipped_layer = _output_layer(model) if skip is None else None
+    owner_counts: Counter[Any] = Counter()
+    for module in model.modules():
+        owner_counts.update(module.parameters(recurse=False))
+
+    candidates = {}
+    for name, layer in model.named_modules():
+        if wide_weight(layer) is None or layer is skipped_layer:
+            continue
+        is_tied = owner_counts[layer.weight] > 1
+        if not is_tied and not any(_is_within(name, pattern) for pattern in skipped_patterns):
+            candidates[name] = layer
+    return candidates
+
+
+def _pretrained_layers(model: Module) -> set[Module]:
+    """The layers that fine-tuning would not train from scratch, as it does a new classifier."""
+    layers = _body_layers(model)
+    output_layer = _output_layer(model)
+    if output_layer is not None:
+        layers.add(output_layer)
+    return layers - pretrained.newly_initialized_layers(model)
+
+
+def choose_layers(model: Module, skip: Collection[str] | None) -> Choice:
+    if isinstance(skip, str):
+        skip = [skip]
+    _check_skip(model, skip or ())
+    candidates = _candidates(model, skip)
     names = list(candidates)
-    if skip is None or len(skip) > 0:
-        trained = _body(model) | set(_output_layers(model))
-        trained -= pretrained.newly_initialized(model)
-        names = [name for name in names if candidates[name] in trained]
+    wants_heads_too = skip is not None and len(skip) == 0
+    if not wants_heads_too:
+        pretrained_layers = _pretrained_layers(model)
+        names = [name for name in names if candidates[name] in pretrained_layers]
     # Every weight requires a gradient at first. Once some are frozen, the rest are meant to train.
     frozen_names = [name for name in names if not candidates[name].weight.requires_grad]
     to_quantize = frozen_names or names
-    return Choice(to_quantize, sorted(candidates.keys() - set(to_quantize)))
+    return Choice(to_quantize, left_for_training=sorted(candidates.keys() - set(to_quantize)))

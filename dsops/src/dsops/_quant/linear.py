@@ -1,4 +1,4 @@
-"""A linear layer with a quantized weight."""
+"""The product with a quantized weight."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,91 +6,148 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsops._core import autocast as _autocast
-from dsops._core.declare import Args, Gradient, Op, Option, Output, leading, per_column
-from dsops._core.launch import rows
+from dsops._core import autocast
+from dsops._core.declare import (
+    Call,
+    Gradient,
+    Gradients,
+    Op,
+    Option,
+    Output,
+    Saved,
+    column_input,
+    float_input,
+    no_shared_dims,
+)
+from dsops._core.launch import row_count
 from dsops._core.registry import define
-from dsops._ops import matmul as _matmul
-from dsops._quant.quantize import LAYOUT, check_codes, codes, dequantized, parts_of
+from dsops._ops import matmul
+from dsops._quant.quantize import (
+    LAYOUT_OPTIONS,
+    check_quantized_inputs,
+    dequantize_op,
+    quantized_arguments,
+    quantized_inputs,
+)
 from dsops._quant.tensor import QuantizedTensor
 
 
-def _weight_shape(a: Args) -> Sequence[int]:
-    return *a.data.shape[:1], a.x.shape[-1]
+def _weight_shape(call: Call) -> Sequence[int]:
+    return (*call.data.shape[:1], call.x.shape[-1])
 
 
-def _check_width(a: Args) -> None:
-    if a.x.shape[-1] != a.width:
-        raise ValueError(f"x has shape {list(a.x.shape)}; expected {a.width} columns, as q has")
-    check_codes(a, a.width)
+def _check_width(call: Call) -> None:
+    if call.x.shape[-1] != call.width:
+        shape = list(call.x.shape)
+        raise ValueError(f"x has shape {shape}; expected {call.width} columns, as q has")
+    check_quantized_inputs(call, call.width)
 
 
-def _most_rows(a: Args) -> int:
-    """The kernel decodes the weight for every few rows. Past this many, once is cheaper."""
-    width, lane = a.x.shape[-1], 32 if a.format == "int4" else 16
-    suits = a.x.dtype != torch.float32 and width % lane == min(a.group_size, width) % lane == 0
-    return 128 if _matmul.is_ampere_or_later(a.x) and suits and len(a.data) >= 32 else 4
+def _can_use_tensor_cores(call: Call) -> bool:
+    features, width = call.data.shape[0], call.width
+    codes_per_load = 32 if call.format == "int4" else 16
+    return (
+        call.x.dtype != torch.float32
+        and width % codes_per_load == 0
+        and min(call.group_size, width) % codes_per_load == 0
+        and features >= 32
+        and matmul.is_on_ampere_or_later(call.x)
+    )
 
 
-def _for_many_rows(a: Args) -> Tensor | None:
-    features, width = _weight_shape(a)
-    if rows(a.x) <= _most_rows(a) and a.x.numel() and features:
-        return None
-    dtype = _matmul.dtype_for(a.x)
-    x = a.x.reshape(a.x.shape[:-1].numel(), width).to(dtype)
+def _max_rows_for_kernel(call: Call) -> int:
+    """The kernel decodes the weight again for every few rows. Past this many, once is cheaper."""
+    return 128 if _can_use_tensor_cores(call) else 4
+
+
+def _features_per_chunk(x: Tensor, width: int) -> int:
+    """On a CPU a chunk of the weight stays in the cache. On a GPU it only bounds the memory."""
+    max_elements = 2**26 if x.is_cuda else 2**20
+    tiles = max_elements // max(width, 1) // 128
+    return 128 * max(tiles, 1)
+
+
+def _dequantize_and_multiply(call: Call) -> Tensor:
+    features, width = _weight_shape(call)
+    leading_dims = call.x.shape[:-1]
+    dtype = matmul.compute_dtype(call.x)
+    x = call.x.reshape(leading_dims.numel(), width).to(dtype)
     y: Tensor = x.new_empty(len(x), features)
-    # A CPU's part of the weight stays in its cache, and a GPU's is only kept from being huge.
-    step = max((2**26 if x.is_cuda else 2**20) // max(width, 1) // 128, 1) * 128
-    for start in range(0, features, step):
-        part = slice(start, start + step)
-        offset, bias = (None if whole is None else whole[part] for whole in (a.offset, a.bias))
-        weight = dequantized(
-            a.data[part], a.scale[part], offset, a.format, a.group_size, width, dtype
-        )
-        bias = None if bias is None else bias.to(dtype)
-        _matmul.linear(x, weight, bias, y[:, part])
-    return y.view(*a.x.shape[:-1], features).to(a.x.dtype)
+    chunk_size = _features_per_chunk(x, width)
+    for start in range(0, features, chunk_size):
+        chunk = slice(start, start + chunk_size)
+        data, scale = call.data[chunk], call.scale[chunk]
+        offset = None if call.offset is None else call.offset[chunk]
+        bias = None if call.bias is None else call.bias[chunk].to(dtype)
+        shape = torch.Size((data.shape[0], width))
+        weight = dequantize_op(data, scale, offset, call.format, call.group_size, shape, dtype)
+        matmul.linear(x, weight, bias, out=y[:, chunk])
+    return y.view(*leading_dims, features).to(call.x.dtype)
 
 
-def _saved(y: Tensor, x: Tensor, bias: Tensor | None, *q: Any) -> Any:
-    return q[:3], (*q[3:], None if bias is None else bias.dtype)
+def _unless_kernel_suits(call: Call) -> Tensor | None:
+    is_empty = call.x.numel() == 0 or call.data.shape[0] == 0
+    if is_empty or row_count(call.x) > _max_rows_for_kernel(call):
+        return _dequantize_and_multiply(call)
+    return None
 
 
-def _backward(
-    parts: Sequence[Any], others: Sequence[Any], needed: Sequence[bool], dy: Tensor
-) -> Any:
-    format, group_size, width, bias_dtype = others
-    dx, dbias, dtype = None, None, _matmul.dtype_for(dy)
-    if needed[0]:
-        data, scale, offset = parts
-        weight = dequantized(data, scale, offset, format, group_size, width, dtype)
+def _save(
+    y: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    data: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    *layout: Any,
+) -> Saved:
+    bias_dtype = None if bias is None else bias.dtype
+    return (data, scale, offset), (*layout, bias_dtype)
+
+
+def _gradients(
+    tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+) -> Gradients:
+    data, scale, offset = tensors
+    format, group_size, width, bias_dtype = constants
+    dx = dbias = None
+    if needs_grad[0]:
+        dtype = matmul.compute_dtype(dy)
+        shape = torch.Size((data.shape[0], width))
+        weight = dequantize_op(data, scale, offset, format, group_size, shape, dtype)
         dx = (dy.to(dtype) @ weight).to(dy.dtype)
-    if needed[1]:
-        dbias = dy.reshape(rows(dy), dy.shape[-1]).sum(0, dtype=bias_dtype)
+    if needs_grad[1]:
+        dbias = matmul.column_sums(dy, bias_dtype)
     return dx, dbias
 
 
-_linear: Callable[..., Tensor] = define(
+_BIAS = column_input("bias")._replace(
+    shape=lambda call: call.data.shape[:1], shared_dims=no_shared_dims
+)
+_WEIGHT = [part._replace(shared_dims=no_shared_dims) for part in quantized_inputs(_weight_shape)]
+
+_linear_op: Callable[..., Tensor] = define(
     Op(
         "linear",
-        (
-            leading("x")._replace(layout="dense"),
-            per_column("bias")._replace(shape=lambda a: a.data.shape[:1], axes=lambda a: {}),
-            *(part._replace(axes=lambda a: {}) for part in codes(_weight_shape)),
-            *LAYOUT,
-            Option("width", "SymInt", number=None),
+        arguments=(
+            float_input("x")._replace(layout="dense"),
+            _BIAS,
+            *_WEIGHT,
+            *LAYOUT_OPTIONS,
+            Option("width", "SymInt", to_number=None),
         ),
-        [Output("y", lambda a: (*a.x.shape[:-1], a.data.shape[0]))],
-        Gradient(_saved, _backward),
-        _check_width,
-        in_torch=_for_many_rows,
+        outputs=[Output("y", lambda call: (*call.x.shape[:-1], call.data.shape[0]))],
+        gradient=Gradient(_save, _gradients),
+        check=_check_width,
+        composite=_unless_kernel_suits,
     )
 )
 
 
 def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """x @ dequantize(q).T + bias, in x's dtype. It has gradients for x and bias."""
-    parts = parts_of(q)
+    weight = quantized_arguments(q)
     if len(q.shape) != 2:
         raise ValueError(f"q has shape {list(q.shape)}; expected [features, columns]")
-    return _linear(*_autocast.as_for_matmul(x), bias, *parts, q.shape[1])
+    (x,) = autocast.cast_for_matmul(x)
+    return _linear_op(x, bias, *weight, q.shape[1])

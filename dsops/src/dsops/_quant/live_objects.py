@@ -6,6 +6,6 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def instances_of(kind: type[T]) -> list[T]:
+def instances_of(wanted_class: type[T]) -> list[T]:
     # isinstance would read `__class__`, which makes lazy proxies import or warn.
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    return [value for value in gc.get_objects() if issubclass(type(value), wanted_class)]

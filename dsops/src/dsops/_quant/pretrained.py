@@ -9,30 +9,30 @@ from torch.nn import Module
 from dsops._quant.live_objects import instances_of
 
 
-def _model_class() -> type[Module] | None:
+def _pretrained_model_class() -> type[Module] | None:
     """PreTrainedModel, if it has been imported."""
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
 
 
 def models_in(module: Module) -> list[Any]:
     """Outer models come before the models that they contain."""
-    kind = _model_class()
-    if kind is None:
+    model_class = _pretrained_model_class()
+    if model_class is None:
         return []
-    return [each for each in module.modules() if isinstance(each, kind)]
+    return [submodule for submodule in module.modules() if isinstance(submodule, model_class)]
 
 
-def whole_model(module: Module) -> Module:
-    """The outermost transformers model that this module is a part of, or else the module.
+def outermost_model(module: Module) -> Module:
+    """The largest transformers model that this module is a part of, or else the module.
 
     A user may quantize only a part, such as the language model, and then save the whole.
     """
-    kind = _model_class()
-    if kind is None:
+    model_class = _pretrained_model_class()
+    if model_class is None:
         return module
-    constructed = [model for model in instances_of(kind) if "_modules" in vars(model)]
-    around = [model for model in constructed if module in model.modules()]
-    return max(around, key=lambda model: len(list(model.modules())), default=module)
+    constructed = [model for model in instances_of(model_class) if "_modules" in vars(model)]
+    enclosing = [model for model in constructed if module in model.modules()]
+    return max(enclosing, key=lambda model: len(list(model.modules())), default=module)
 
 
 def _was_loaded(parameter: Any) -> bool:
@@ -45,7 +45,7 @@ def is_only_constructed(module: Module) -> bool:
     return bool(models_in(module)) and not any(map(_was_loaded, module.parameters()))
 
 
-def newly_initialized(module: Module) -> set[Module]:
+def newly_initialized_layers(module: Module) -> set[Module]:
     """The layers of a loaded model whose weights were not in its checkpoint."""
     layers = set()
     for model in models_in(module):
@@ -64,21 +64,32 @@ def tie_meta_weights(module: Module) -> None:
             model.tie_weights()
 
 
+def _initialize_meta_buffers(layer: Module, model: Any, device: torch.device) -> None:
+    meta_buffers = {}
+    for name in layer._non_persistent_buffers_set:
+        buffer = layer._buffers.get(name)
+        if buffer is not None and buffer.is_meta:
+            meta_buffers[name] = buffer
+    if not meta_buffers:
+        return
+    with torch.inference_mode(False):  # so that `_version` counts the writes
+        allocated = {name: torch.empty_like(b, device=device) for name, b in meta_buffers.items()}
+        layer._buffers.update(allocated)
+        with torch.no_grad():
+            model._init_weights(layer)
+    for name, buffer in allocated.items():
+        if layer._buffers[name] is buffer and buffer._version == 0:
+            layer._buffers[name] = meta_buffers[name]  # never pass unwritten memory for values
+
+
 def compute_meta_buffers(module: Module, device: torch.device) -> None:
     """Gives values to the buffers that no checkpoint holds, such as rotary frequencies."""
-    closest_model = {layer: model for model in models_in(module) for layer in model.modules()}
-    for layer, model in closest_model.items():
-        buffers = {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
-        on_meta = {name: b for name, b in buffers.items() if b is not None and b.is_meta}
+    innermost_model = {}
+    for model in models_in(module):
+        for layer in model.modules():
+            innermost_model[layer] = model
+    for layer, model in innermost_model.items():
         has_loaded_weights = not all(parameter.is_meta for parameter in layer.parameters())
-        # The initializer would overwrite loaded weights, and does not know dsops's own layers.
-        if not on_meta or has_loaded_weights or isinstance(layer, torch.nn.Linear):
-            continue
-        with torch.inference_mode(False):  # so that writes are counted
-            empty = {name: torch.empty_like(b, device=device) for name, b in on_meta.items()}
-            layer._buffers.update(empty)
-            with torch.no_grad():
-                model._init_weights(layer)
-        for name, buffer in empty.items():
-            if layer._buffers[name] is buffer and buffer._version == 0:
-                layer._buffers[name] = on_meta[name]  # never pass unwritten memory for values
+        # The initializer would overwrite loaded weights, and does not know QuantizedLinear.
+        if not has_loaded_weights and not isinstance(layer, torch.nn.Linear):
+            _initialize_meta_buffers(layer, model, device)

@@ -1,128 +1,165 @@
 """Group-wise quantization, alone and fused with the op that produces its input."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from dsops._core import checks as _check
+from dsops._core import checks
 from dsops._core.declare import (
     SEED,
-    Args,
+    Call,
     Input,
     Op,
     Option,
     Output,
-    Shape,
-    first_shape,
-    leading,
-    per_column,
+    ShapeRule,
+    column_input,
+    float_input,
+    same_shape,
 )
-from dsops._core.launch import DTYPES, new_seed, rows
+from dsops._core.launch import DTYPES, ceil_div, new_seed, row_count
 from dsops._core.registry import define
-from dsops._quant import search as _search
+from dsops._quant.search import improve
 from dsops._quant.tensor import FORMATS, QuantizedTensor
 
-_FORMATS = tuple(FORMATS)
+_FORMAT_NAMES = tuple(FORMATS)
+
+LAYOUT_OPTIONS = (
+    Option("format", "str", to_number=_FORMAT_NAMES.index),
+    Option("group_size", "SymInt", to_number=lambda size: min(size, 2**62)),
+)
 
 
-def _codes(shape: Shape) -> Shape:
-    return lambda a: (*shape(a)[:-1], (shape(a)[-1] * FORMATS[a.format][0] + 7) // 8)
+def _data_shape(wide_shape: ShapeRule) -> ShapeRule:
+    def rule(call: Call) -> Sequence[int]:
+        shape = wide_shape(call)
+        return (*shape[:-1], ceil_div(shape[-1] * FORMATS[call.format].bits, 8))
+
+    return rule
 
 
-def _groups(shape: Shape) -> Shape:
-    return lambda a: (*shape(a)[:-1], (shape(a)[-1] + a.group_size - 1) // a.group_size)
+def _scale_shape(wide_shape: ShapeRule) -> ShapeRule:
+    def rule(call: Call) -> Sequence[int]:
+        shape = wide_shape(call)
+        return (*shape[:-1], ceil_div(shape[-1], call.group_size))
+
+    return rule
 
 
-def codes(shape: Shape) -> tuple[Input, Input, Input]:
-    """The parts of an argument q, which has this shape."""
+def quantized_inputs(wide_shape: ShapeRule) -> tuple[Input, Input, Input]:
+    """Declares the tensors of an argument q, whose shape before quantizing was `wide_shape`."""
     data = Input(
-        "data", _codes(shape), lambda a: (FORMATS[a.format][1],), layout="dense", label="q.data"
+        "data",
+        shape=_data_shape(wide_shape),
+        dtypes=lambda call: (FORMATS[call.format].storage_dtype,),
+        layout="dense",
+        label="q.data",
     )
     scale = Input(
-        "scale", _groups(shape), lambda a: (torch.float32,), layout="dense", label="q.scale"
+        "scale",
+        shape=_scale_shape(wide_shape),
+        dtypes=lambda call: (torch.float32,),
+        layout="dense",
+        label="q.scale",
     )
-    return data, scale, scale._replace(name="offset", optional=True, label="q.offset")
+    offset = scale._replace(name="offset", optional=True, label="q.offset")
+    return data, scale, offset
 
 
-def _check_groups(a: Args, width: int | None = None) -> None:
-    if a.group_size < 1:
-        raise ValueError(f"group_size is {a.group_size}; expected a positive number")
-    width = a.first.shape[-1] if width is None else width
-    if a.format == "int4" and a.group_size % 2 and a.group_size < width:
-        raise ValueError(f"group_size is {a.group_size}; int4 needs an even one, as it packs pairs")
+def quantized_arguments(q: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor | None, str, int]:
+    """The values for `quantized_inputs` and LAYOUT_OPTIONS."""
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"q must be the result of dsops.quantize, not {type(q).__name__}")
+    checks.choice("q.format", q.format, _FORMAT_NAMES)
+    if torch.is_grad_enabled():
+        checks.no_gradient({"q.scale": q.scale, "q.offset": q.offset})
+    return q.data, q.scale, q.offset, q.format, checks.integer("group_size", q.group_size)
 
 
-def check_codes(a: Args, width: int) -> None:
-    if a.format == "fp8" and a.offset is not None:
+def _check_group_size(format: str, group_size: int, width: int) -> None:
+    if group_size < 1:
+        raise ValueError(f"group_size is {group_size}; expected a positive number")
+    if format == "int4" and group_size % 2 and group_size < width:
+        raise ValueError(f"group_size is {group_size}; int4 needs an even one, as it packs pairs")
+
+
+def check_quantized_inputs(call: Call, width: int) -> None:
+    if call.format == "fp8" and call.offset is not None:
         raise ValueError("q.offset is a tensor; expected None, as fp8 is always symmetric")
-    _check_groups(a, width)
+    _check_group_size(call.format, call.group_size, width)
 
 
-def _check_quantize(a: Args) -> None:
-    if a.format == "fp8" and not a.symmetric:
+def _check_output_groups(call: Call) -> None:
+    _check_group_size(call.format, call.group_size, width=call.first.shape[-1])
+
+
+def _check_quantize(call: Call) -> None:
+    if call.format == "fp8" and not call.symmetric:
         raise ValueError("symmetric is False, and fp8 is always symmetric")
-    _check_groups(a)
+    _check_output_groups(call)
 
 
-def _check_dequantize(a: Args) -> None:
-    if a.dtype not in DTYPES:
-        raise TypeError(f"q.dtype is {a.dtype}; expected {' or '.join(map(str, DTYPES))}")
-    check_codes(a, a.shape[-1])
+def _check_dequantize(call: Call) -> None:
+    if call.dtype not in DTYPES:
+        raise TypeError(f"q.dtype is {call.dtype}; expected {checks.list_dtypes(DTYPES)}")
+    check_quantized_inputs(call, width=call.shape[-1])
 
 
-LAYOUT = (
-    Option("format", "str", list(FORMATS).index),
-    Option("group_size", "SymInt", lambda size: min(size, 2**62)),
-)
-_DATA = Output("data", _codes(first_shape), lambda a: FORMATS[a.format][1])
-_SCALE = Output("scale", _groups(first_shape), lambda a: torch.float32)
+_DATA = Output("data", _data_shape(same_shape), lambda call: FORMATS[call.format].storage_dtype)
+_SCALE = Output("scale", _scale_shape(same_shape), lambda call: torch.float32)
+_OFFSET = _SCALE._replace(name="offset", is_present=lambda call: not call.symmetric)
 
-_quantize = define(
+_quantize_op = define(
     Op(
         "quantize",
-        (leading("x"), *LAYOUT, Option("symmetric", "bool", number=None), SEED),
-        (_DATA, _SCALE, _SCALE._replace(name="offset", when=lambda a: not a.symmetric)),
+        arguments=(
+            float_input("x"),
+            *LAYOUT_OPTIONS,
+            Option("symmetric", "bool", to_number=None),
+            SEED,
+        ),
+        outputs=(_DATA, _SCALE, _OFFSET),
         check=_check_quantize,
     )
 )
-_swiglu_quantize = define(
+_swiglu_quantize_op = define(
     Op(
         "swiglu_quantize",
-        (leading("gate"), Input("up"), *LAYOUT),
-        (_DATA, _SCALE),
-        check=_check_groups,
+        arguments=(float_input("gate"), Input("up"), *LAYOUT_OPTIONS),
+        outputs=(_DATA, _SCALE),
+        check=_check_output_groups,
     )
 )
-_add_rms_norm_quantize = define(
+_add_rms_norm_quantize_op = define(
     Op(
         "add_rms_norm_quantize",
-        (leading("x"), Input("residual"), per_column("weight"), Option("eps", "float"), *LAYOUT),
-        (_DATA, _SCALE, Output("total")),
-        check=_check_groups,
-        scratch=lambda a: rows(a.x),
+        arguments=(
+            float_input("x"),
+            Input("residual"),
+            column_input("weight"),
+            Option("eps", "float"),
+            *LAYOUT_OPTIONS,
+        ),
+        outputs=(_DATA, _SCALE, Output("total")),
+        check=_check_output_groups,
+        scratch_size=lambda call: row_count(call.x),
     )
 )
-_dequantize: Callable[..., Tensor] = define(
+dequantize_op: Callable[..., Tensor] = define(
     Op(
         "dequantize",
-        (
-            *codes(lambda a: a.shape),
-            *LAYOUT,
-            Option("shape", "SymInt[]", number=None),
-            Option("dtype", "ScalarType", number=None),
+        arguments=(
+            *quantized_inputs(lambda call: call.shape),
+            *LAYOUT_OPTIONS,
+            Option("shape", "SymInt[]", to_number=None),
+            Option("dtype", "ScalarType", to_number=None),
         ),
-        [Output("x", lambda a: a.shape, lambda a: a.dtype)],
+        outputs=[Output("x", lambda call: call.shape, lambda call: call.dtype)],
         check=_check_dequantize,
     )
 )
-
-
-def _group_size(format: str, value: int) -> int:
-    _check.choice("format", format, _FORMATS)
-    return _check.integer("group_size", value)
 
 
 def quantize(
@@ -141,14 +178,17 @@ def quantize(
     """
     if search and (stochastic or format == "fp8"):
         raise ValueError("search is True, which needs int8 or int4, rounded to nearest")
-    _check.tensor("x", x, DTYPES)
-    _check.no_gradient({"x": x})
-    group_size, seed = _group_size(format, group_size), new_seed(x) if stochastic else None
-    data, scale, offset = _quantize(x, format, group_size, bool(symmetric), seed)
-    offset = None if symmetric else offset
+    checks.tensor("x", x, DTYPES)
+    checks.no_gradient({"x": x})
+    checks.choice("format", format, _FORMAT_NAMES)
+    group_size = checks.integer("group_size", group_size)
+    seed = new_seed(x) if stochastic else None
+    data, scale, offset = _quantize_op(x, format, group_size, bool(symmetric), seed)
+    if symmetric:
+        offset = None
     q = QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
     if search:
-        _search.improve(q, x)
+        improve(q, x)
     return q
 
 
@@ -156,9 +196,10 @@ def swiglu_quantize(
     gate: Tensor, up: Tensor, format: str = "int8", group_size: int = 128
 ) -> QuantizedTensor:
     """quantize(swiglu(gate, up), format, group_size), without writing the wide tensor."""
-    _check.no_gradient({"gate": gate, "up": up})
-    group_size = _group_size(format, group_size)
-    data, scale = _swiglu_quantize(gate, up, format, group_size)
+    checks.no_gradient({"gate": gate, "up": up})
+    checks.choice("format", format, _FORMAT_NAMES)
+    group_size = checks.integer("group_size", group_size)
+    data, scale = _swiglu_quantize_op(gate, up, format, group_size)
     return QuantizedTensor(data, scale, None, format, group_size, gate.shape, gate.dtype)
 
 
@@ -171,27 +212,14 @@ def add_rms_norm_quantize(
     group_size: int = 128,
 ) -> tuple[QuantizedTensor, Tensor]:
     """add_rms_norm, with its first result quantized and never written wide."""
-    _check.no_gradient({"x": x, "residual": residual, "weight": weight})
-    eps, group_size = _check.number("eps", eps, 0, math.inf), _group_size(format, group_size)
-    data, scale, total = _add_rms_norm_quantize(x, residual, weight, eps, format, group_size)
+    checks.no_gradient({"x": x, "residual": residual, "weight": weight})
+    eps = checks.number("eps", eps, 0, math.inf)
+    checks.choice("format", format, _FORMAT_NAMES)
+    group_size = checks.integer("group_size", group_size)
+    data, scale, total = _add_rms_norm_quantize_op(x, residual, weight, eps, format, group_size)
     return QuantizedTensor(data, scale, None, format, group_size, x.shape, x.dtype), total
-
-
-def parts_of(q: QuantizedTensor) -> tuple[Any, ...]:
-    """For the arguments that `codes` and LAYOUT declare."""
-    if not isinstance(q, QuantizedTensor):
-        raise TypeError(f"q must be the result of dsops.quantize, not {type(q).__name__}")
-    _check.choice("q.format", q.format, _FORMATS)
-    if torch.is_grad_enabled():
-        _check.no_gradient({"q.scale": q.scale, "q.offset": q.offset})
-    return q.data, q.scale, q.offset, q.format, _check.integer("group_size", q.group_size)
-
-
-def dequantized(data: Tensor, *parts: Any) -> Tensor:
-    """Of those parts, then the width and a dtype."""
-    return _dequantize(data, *parts[:-2], torch.Size((*data.shape[:-1], parts[-2])), parts[-1])
 
 
 def dequantize(q: QuantizedTensor) -> Tensor:
     """A tensor of the shape and dtype that was quantized."""
-    return _dequantize(*parts_of(q), q.shape, q.dtype)
+    return dequantize_op(*quantized_arguments(q), q.shape, q.dtype)

@@ -7,21 +7,63 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dsops._core.launch import ceil_div
 from dsops._ops.reference import random_words, rms_norm, swiglu
 from dsops._quant.tensor import QuantizedTensor
+
+_HIGHEST_CODE = {"int8": 127, "int4": 7, "fp8": 448}
+
+
+def _fp8_value(code: int) -> float:
+    exponent, mantissa = divmod(code, 8)
+    if exponent == 0:  # subnormal
+        return mantissa / 8 * 2.0**-6
+    return (1 + mantissa / 8) * 2.0 ** (exponent - 7)
 
 
 def _fp8_values(device: torch.device) -> Tensor:
     """What the codes 0 to 126 stand for. 127 is NaN, and the top bit is the sign."""
-    values = [(c / 8 if c < 8 else (1 + c % 8 / 8) * 2 ** (c // 8 - 1)) / 64 for c in range(127)]
-    return torch.tensor(values, device=device)
+    return torch.tensor([_fp8_value(code) for code in range(127)], device=device)
 
 
 def _fp8_codes(x: Tensor, noise: Tensor | None) -> Tensor:
-    step = (x.abs().clamp(min=2**-6).view(torch.int32) & 0x7F800000).view(torch.float32) / 8
-    steps = (x / step).round() if noise is None else (x / step + noise).round() + 0.0
-    size = (steps.abs() * step).clamp(max=448)
-    return torch.bucketize(size, _fp8_values(x.device)) + 128 * (steps.view(torch.int32) < 0)
+    exponent_bits = x.abs().clamp(min=2**-6).view(torch.int32) & 0x7F800000
+    spacing = exponent_bits.view(torch.float32) / 8  # between neighbouring fp8 values
+    # With noise, adding 0.0 turns -0 into 0.
+    steps = (x / spacing).round() if noise is None else (x / spacing + noise).round() + 0.0
+    magnitude = (steps.abs() * spacing).clamp(max=448)
+    is_negative = steps.view(torch.int32) < 0  # also for -0
+    codes = torch.bucketize(magnitude, _fp8_values(x.device)) + 128 * is_negative
+    return codes.to(torch.uint8)
+
+
+def _as_groups(x: Tensor, group_size: int) -> Tensor:
+    """[..., groups, group_size]. A short group is filled with copies of its last element."""
+    width = x.shape[-1]
+    padded_width = ceil_div(width, group_size) * group_size
+    columns = torch.arange(padded_width, device=x.device).clamp(max=width - 1)
+    groups: Tensor = x.float()[..., columns].unflatten(-1, (-1, group_size))
+    return groups
+
+
+def _scale_and_offset(
+    groups: Tensor, lowest: int, highest: int, symmetric: bool
+) -> tuple[Tensor, Tensor]:
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    half_range = torch.maximum(-low, high) if symmetric else 0.5 * high - 0.5 * low
+    # The divisor is a tensor, because on a GPU torch divides by a number through its inverse.
+    scale = half_range / torch.full_like(half_range, 0.5 * (highest - lowest))
+    scale = scale.masked_fill(scale < torch.finfo(torch.float32).tiny, 0)
+    offset = torch.zeros_like(low) if symmetric else low - lowest * scale
+    return scale, offset
+
+
+def _rounding_noise(groups: Tensor) -> Tensor:
+    """Uniform in (-0.5, 0.5). An element takes 16 random bits, so a Philox block serves eight."""
+    leading_dims, group_size = groups.shape[:-1], groups.shape[-1]
+    words = random_words(leading_dims.numel() * ceil_div(group_size, 8), groups.device)
+    halves = torch.stack([words & 0xFFFF, words >> 16], -1).view(*leading_dims, -1)
+    return (halves[..., :group_size] | 1).float() / 65536 - 0.5
 
 
 def quantize(
@@ -32,32 +74,23 @@ def quantize(
     stochastic: bool = False,
 ) -> QuantizedTensor:
     """For finite input, bit for bit what the kernel gives after the same torch.manual_seed."""
-    width, highest = x.shape[-1], {"int8": 127, "int4": 7, "fp8": 448}[format]
-    size, lowest = min(group_size, width), -highest if symmetric else -highest - 1
-    # Repeating the last element fills a short group without changing its range.
-    columns = torch.arange(-(-width // size) * size, device=x.device).clamp(max=width - 1)
-    groups = x.float()[..., columns].unflatten(-1, (-1, size))
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    reach = torch.maximum(-low, high) if symmetric else 0.5 * high - 0.5 * low
-    # A tensor, because on a GPU torch divides by a number by multiplying with its inverse.
-    scale = reach / torch.full_like(reach, 0.5 * (highest - lowest))
-    scale = scale.masked_fill(scale < torch.finfo(torch.float32).tiny, 0)
-    offset = torch.zeros_like(low) if symmetric else low - lowest * scale
-    noise = None
-    if stochastic:
-        words = random_words(scale.numel() * -(-size // 8), x.device)
-        halves = torch.stack([words & 0xFFFF, words >> 16], -1).view(*scale.shape[:-1], -1)
-        noise = (halves[..., :size] | 1).float() / 65536 - 0.5
+    width = x.shape[-1]
+    highest = _HIGHEST_CODE[format]
+    lowest = -highest if symmetric else -highest - 1
+    groups = _as_groups(x, min(group_size, width))
+    scale, offset = _scale_and_offset(groups, lowest, highest, symmetric)
+    noise = _rounding_noise(groups) if stochastic else None
     if format == "fp8":
-        codes = _fp8_codes(groups / scale.masked_fill(scale == 0, math.inf), noise).to(torch.uint8)
+        codes = _fp8_codes(groups / scale.masked_fill(scale == 0, math.inf), noise)
     else:
         steps = (groups - offset) * scale.reciprocal().masked_fill(scale == 0, 0)
-        steps = steps if noise is None else steps + noise
+        if noise is not None:
+            steps = steps + noise
         codes = steps.round().clamp(lowest, highest).to(torch.int8)
     data = codes.flatten(-2)[..., :width]
     if format == "int4":
         nibbles = functional.pad(data, (0, width % 2)).to(torch.uint8) & 15
-        data = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+        data = nibbles[..., ::2] | (nibbles[..., 1::2] << 4)
     stored_offset = None if symmetric else offset[..., 0]
     return QuantizedTensor(data, scale[..., 0], stored_offset, format, group_size, x.shape, x.dtype)
 
@@ -65,13 +98,16 @@ def quantize(
 def dequantize(q: QuantizedTensor) -> Tensor:
     codes, width = q.data.int(), q.shape[-1]
     if q.format == "int4":
-        codes = (torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[..., :width] ^ 8) - 8
+        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[..., :width]
+        codes = (nibbles ^ 8) - 8  # extends the sign
     elif q.format == "fp8":
-        values = functional.pad(_fp8_values(codes.device), (0, 1), value=math.nan)
-        codes = torch.cat([values, -values])[codes.long()]
+        positive = functional.pad(_fp8_values(codes.device), (0, 1), value=math.nan)
+        codes = torch.cat([positive, -positive])[codes.long()]
     group = torch.arange(width, device=codes.device).div(q.group_size, rounding_mode="floor")
     x = codes.float() * q.scale[..., group]
-    return (x if q.offset is None else x + q.offset[..., group]).to(q.dtype)
+    if q.offset is not None:
+        x = x + q.offset[..., group]
+    return x.to(q.dtype)
 
 
 def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:

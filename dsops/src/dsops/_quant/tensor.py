@@ -2,17 +2,29 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from dsops._core.checks import list_dtypes
 from dsops._core.launch import DTYPES
 
 _STORED_VERSION = 1
-# Each format's bits and the dtype of its codes. Their order is stored, and libdsops knows it.
-FORMATS = {"int8": (8, torch.int8), "int4": (4, torch.uint8), "fp8": (8, torch.uint8)}
+
+
+class Format(NamedTuple):
+    bits: int
+    storage_dtype: torch.dtype
+
+
+# Files and libdsops know a format by its position here.
+FORMATS = {
+    "int8": Format(8, torch.int8),
+    "int4": Format(4, torch.uint8),
+    "fp8": Format(8, torch.uint8),
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,24 +39,28 @@ class QuantizedTensor:
     shape: torch.Size
     dtype: torch.dtype
 
-    def _each(self, change: Callable[[Tensor], Tensor], **fields: Any) -> "QuantizedTensor":
-        parts = {name: change(part) for name, part in self._parts().items()}
-        return QuantizedTensor(**{**vars(self), **parts, **fields})
-
     def _parts(self) -> dict[str, Tensor]:
+        """The tensors that it is made of, by their fields' names."""
         parts = {"data": self.data, "scale": self.scale}
-        return parts if self.offset is None else {**parts, "offset": self.offset}
+        if self.offset is not None:
+            parts["offset"] = self.offset
+        return parts
+
+    def _map_parts(self, function: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
+        parts = {name: function(part) for name, part in self._parts().items()}
+        return QuantizedTensor(**{**vars(self), **parts})
 
     def to(self, *args: Any, **kwargs: Any) -> "QuantizedTensor":
         """As for a tensor. The codes stay as they are: a dtype is what `dequantize` will give."""
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         if dtype is not None and dtype not in DTYPES:
-            raise TypeError(f"dtype is {dtype}; expected {' or '.join(map(str, DTYPES))}")
-        return self._each(
-            lambda part: part.to(device, non_blocking=non_blocking), dtype=dtype or self.dtype
-        )
+            raise TypeError(f"dtype is {dtype}; expected {list_dtypes(DTYPES)}")
+        moved = self._map_parts(lambda part: part.to(device, non_blocking=non_blocking))
+        if dtype is not None:
+            moved.dtype = dtype
+        return moved
 
-    # With these, a module can hold one as a buffer.
+    # With the methods from here to `is_meta`, a module can hold one as a buffer.
     def cpu(self) -> "QuantizedTensor":
         return self.to("cpu")
 
@@ -70,32 +86,14 @@ class QuantizedTensor:
         return len(self.shape)
 
     def detach(self) -> "QuantizedTensor":
-        return self._each(Tensor.detach)
+        return self._map_parts(Tensor.detach)
 
     def clone(self) -> "QuantizedTensor":
-        return self._each(Tensor.clone)
-
-    def _check_like(self, source: "QuantizedTensor") -> None:
-        def way(q: QuantizedTensor) -> str:
-            symmetry = "symmetric" if q.offset is None else "asymmetric"
-            return f"{list(q.shape)} in {symmetry} {q.format}, in groups of {q.group_size}"
-
-        if not isinstance(source, QuantizedTensor):
-            raise TypeError(
-                f"source must be the result of dsops.quantize, not {type(source).__name__}"
-            )
-        if way(source) != way(self):
-            raise ValueError(f"source is {way(source)}; expected {way(self)}")
-        for name, part in self._parts().items():
-            if (other := getattr(source, name)).shape != part.shape or other.dtype != part.dtype:
-                found = f"{other.dtype} {list(other.shape)}"
-                raise ValueError(
-                    f"source.{name} is {found}; expected {part.dtype} {list(part.shape)}"
-                )
+        return self._map_parts(Tensor.clone)
 
     def copy_(self, source: "QuantizedTensor") -> "QuantizedTensor":
         """Takes the codes of one that has the same shape and was quantized in the same way."""
-        self._check_like(source)
+        check_same_layout(source, self)
         for name, part in self._parts().items():
             part.copy_(getattr(source, name))
         return self
@@ -110,15 +108,9 @@ class QuantizedTensor:
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         """Along the leading dimensions, as for a tensor."""
-        index = index if isinstance(index, tuple) else (index,)
-        # This leaves the last dimension alone, unless an ellipsis has sent the index to the end.
-        whole = (*index, slice(None))
-        if any(part is Ellipsis for part in index[:-1]):
-            if not (isinstance(index[-1], slice) and index[-1] == slice(None)):
-                raise IndexError("the last dimension of a quantized tensor cannot be indexed")
-            whole = index
+        index = _keeping_last_dim(index if isinstance(index, tuple) else (index,))
         parts, context = _flatten(self)
-        return _unflatten([part[whole] for part in parts], context)
+        return _unflatten([part[index] for part in parts], context)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -138,32 +130,73 @@ class QuantizedTensor:
         vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
 
 
+def _describe_layout(q: QuantizedTensor) -> str:
+    symmetry = "symmetric" if q.offset is None else "asymmetric"
+    return f"{list(q.shape)} in {symmetry} {q.format}, in groups of {q.group_size}"
+
+
+def check_same_layout(source: QuantizedTensor, expected: QuantizedTensor) -> None:
+    if not isinstance(source, QuantizedTensor):
+        raise TypeError(f"source must be the result of dsops.quantize, not {type(source).__name__}")
+    if _describe_layout(source) != _describe_layout(expected):
+        raise ValueError(
+            f"source is {_describe_layout(source)}; expected {_describe_layout(expected)}"
+        )
+    for name, expected_part in expected._parts().items():
+        part = getattr(source, name)
+        if part.shape != expected_part.shape or part.dtype != expected_part.dtype:
+            raise ValueError(
+                f"source.{name} is {part.dtype} {list(part.shape)}; "
+                f"expected {expected_part.dtype} {list(expected_part.shape)}"
+            )
+
+
+def _keeping_last_dim(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The index with a `:` for the last dimension, so that torch refuses one with too many."""
+    whole_dim = slice(None)
+    reaches_last_dim = any(item is Ellipsis for item in index[:-1])
+    if not reaches_last_dim:
+        return (*index, whole_dim)
+    if isinstance(index[-1], slice) and index[-1] == whole_dim:
+        return index
+    raise IndexError("the last dimension of a quantized tensor cannot be indexed")
+
+
 def _flatten(q: QuantizedTensor) -> tuple[list[Tensor], tuple[Any, ...]]:
-    return list(q._parts().values()), (q.format, q.group_size, q.shape[-1], q.dtype)
+    context = (q.format, q.group_size, q.shape[-1], q.dtype)
+    return list(q._parts().values()), context
 
 
-def _unflatten(parts: Iterable[Any], context: tuple[Any, ...]) -> QuantizedTensor:
+def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QuantizedTensor:
     """The leading dimensions are those of the codes, which vmap or an index may have changed."""
-    (data, scale, offset, *_), (format, group_size, width, dtype) = (*parts, None), context
-    leading = data.shape[:-1] if isinstance(data, Tensor) else ()  # a pytree may hold anything
-    shape = torch.Size((*leading, width))
+    format, group_size, width, dtype = context
+    data, scale, *rest = leaves
+    offset = rest[0] if rest else None
+    leading_dims = data.shape[:-1] if isinstance(data, Tensor) else ()  # a leaf may be anything
+    shape = torch.Size((*leading_dims, width))
     return QuantizedTensor(data, scale, offset, format, group_size, shape, dtype)
 
 
 def _cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
     if not all(isinstance(q, QuantizedTensor) for q in tensors):
         raise TypeError("tensors holds quantized and other tensors; expected one kind")
-    flat = list(map(_flatten, tensors))
-    if len({(len(parts), context) for parts, context in flat}) > 1:
-        raise ValueError("tensors differ in format, group size, symmetry, width or dtype")
-    if dim in (-1, len(tensors[0].shape) - 1):
+    first_parts, first_context = _flatten(tensors[0])
+    parts_by_tensor = []
+    for q in tensors:
+        parts, context = _flatten(q)
+        if len(parts) != len(first_parts) or context != first_context:
+            raise ValueError("tensors differ in format, group size, symmetry, width or dtype")
+        parts_by_tensor.append(parts)
+    if dim in (-1, tensors[0].dim() - 1):
         raise ValueError(f"dim is {dim}; expected one before the last, which is cut into groups")
-    columns = zip(*(parts for parts, _ in flat), strict=True)
-    return _unflatten([torch.cat(column, dim) for column in columns], flat[0][1])
+    joined = [torch.cat(pieces, dim) for pieces in zip(*parts_by_tensor, strict=True)]
+    return _unflatten(joined, first_context)
 
 
-_register = getattr(_pytree, "register_pytree_node", None) or _pytree._register_pytree_node
-_register(QuantizedTensor, _flatten, _unflatten)
+if hasattr(_pytree, "register_pytree_node"):  # torch 2.2 on
+    _pytree.register_pytree_node(QuantizedTensor, _flatten, _unflatten)
+else:
+    _pytree._register_pytree_node(QuantizedTensor, _flatten, _unflatten)
 
 # Saved files name the class by its public path, and torch.load accepts it with weights_only=True.
 QuantizedTensor.__module__ = "dsops"

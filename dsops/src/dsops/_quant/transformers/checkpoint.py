@@ -7,8 +7,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from dsops._quant import state_dict as _state
 from dsops._quant.quantize import quantize
+from dsops._quant.state_dict import LAYOUT_SUFFIX, unflatten_state_dict
 from dsops._quant.tensor import QuantizedTensor
 
 
@@ -19,11 +19,11 @@ def _keys_and_layouts(path: str) -> tuple[list[str], dict[str, Tensor]]:
     else:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         keys, read = list(state), state.get
-    return keys, {key: read(key) for key in keys if key.endswith(_state.LAYOUT_SUFFIX)}
+    return keys, {key: read(key) for key in keys if key.endswith(LAYOUT_SUFFIX)}
 
 
 def quantized_weights(paths: Iterable[str]) -> dict[str, QuantizedTensor]:
-    """On the meta device, by the name that the wide weight would have."""
+    """Empty weights on the meta device, by the names that the wide weights would have."""
     keys: set[str] = set()
     layouts: dict[str, Tensor] = {}
     with torch.device("cpu"):  # from_pretrained has made meta the default
@@ -32,13 +32,13 @@ def quantized_weights(paths: Iterable[str]) -> dict[str, QuantizedTensor]:
             keys.update(file_keys)
             layouts.update(file_layouts)
     for key in keys:
-        layout_key = key.removesuffix(".data") + _state.LAYOUT_SUFFIX
+        layout_key = key.removesuffix(".data") + LAYOUT_SUFFIX
         if key.endswith(".weight.data") and layout_key not in keys:
             raise ValueError(f"state lacks {layout_key!r}")
 
     # Unflattening checks the layouts and that every part is there. It reads no other tensor.
     unread = torch.empty(0, device="meta")
-    state = _state.unflatten_state_dict(dict.fromkeys(keys, unread) | layouts)
+    state = unflatten_state_dict(dict.fromkeys(keys, unread) | layouts)
     weights = {}
     for name, q in state.items():
         if isinstance(q, QuantizedTensor):

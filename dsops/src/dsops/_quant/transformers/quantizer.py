@@ -16,13 +16,12 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from dsops._quant import frozen as _frozen
-from dsops._quant import load_hooks as _load_hooks
-from dsops._quant import state_dict as _state
+from dsops._quant import frozen, load_hooks
 from dsops._quant.layer import QuantizedLinear
 from dsops._quant.layer_choice import wide_weight
 from dsops._quant.pretrained import models_in
-from dsops._quant.tensor import QuantizedTensor
+from dsops._quant.state_dict import flatten_state_dict, unflatten_state_dict
+from dsops._quant.tensor import QuantizedTensor, check_same_layout
 from dsops._quant.transformers.checkpoint import quantized_weights
 from dsops._quant.transformers.saving import METHOD, update_configs
 
@@ -35,7 +34,7 @@ class _StoredParts(Module):
     def __init__(self, q: QuantizedTensor) -> None:
         super().__init__()
         self.shape, self.dtype = q.shape, q.dtype
-        for key, part in _state.flatten_state_dict({"": q}).items():
+        for key, part in flatten_state_dict({"": q}).items():
             self.register_buffer(key.removeprefix("."), part.to("meta"))
 
 
@@ -58,19 +57,19 @@ class _Placeholder(Module):
                 f"the quantized weight of {name!r} was not loaded. It cannot be offloaded, so "
                 "leave out offload_buffers=True."
             )
-        q = _state.unflatten_state_dict(parts)[name]
-        self.expected._check_like(q)
+        q = unflatten_state_dict(parts)[name]
+        check_same_layout(q, self.expected)
         q = q.to(self.expected.dtype)
         del self.weight, self.expected
         layer: Any = self
         layer.__class__ = QuantizedLinear
-        layer._keep(q)
+        layer._set_weight(q)
 
 
 def _key_translator(model: Any) -> Callable[[str], str]:
     """From a checkpoint's key to the model's, for a tensor that is not joined or split."""
     conversions = get_model_conversion_mapping(model)
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    renamings = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
     model_keys = dict.fromkeys(model.state_dict(), True)
     model_keys |= {f"{key}.data": True for key in model_keys}
 
@@ -84,7 +83,8 @@ def _key_translator(model: Any) -> Callable[[str], str]:
 
 
 def _insert_placeholders(model: Any, paths: list[str]) -> None:
-    stored, translate = quantized_weights(paths), _key_translator(model)
+    stored = quantized_weights(paths)
+    translate = _key_translator(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     unused = []
     for stored_name, q in stored.items():
@@ -109,8 +109,8 @@ def _insert_placeholders(model: Any, paths: list[str]) -> None:
         )
 
 
-def _check_loaded(model: Any, shapes: dict[str, torch.Size]) -> None:
-    """Under a quantizer, transformers compares no shapes, and initializes no layer of ours."""
+def _check_shapes(model: Any, shapes: dict[str, torch.Size]) -> None:
+    """Under a quantizer, transformers compares no shapes."""
     for name, parameter in model.named_parameters():
         if parameter.shape != shapes.get(name, parameter.shape):
             raise ValueError(
@@ -118,11 +118,14 @@ def _check_loaded(model: Any, shapes: dict[str, torch.Size]) -> None:
                 f"{list(shapes[name])}. Load it with the config that it was saved with, and then "
                 "replace that layer."
             )
-    for name, module in model.named_modules():
-        bias = module.bias if isinstance(module, _Placeholder) else None
-        if bias is None or hasattr(module, "_hf_hook"):  # accelerate copies without the flag
+
+
+def _check_biases_were_loaded(placeholders: dict[str, _Placeholder]) -> None:
+    """transformers initializes no layer of ours, so a missing bias would be unwritten memory."""
+    for name, layer in placeholders.items():
+        if layer.bias is None or hasattr(layer, "_hf_hook"):  # accelerate copies without the flag
             continue
-        if not getattr(bias, "_is_hf_initialized", False):
+        if not getattr(layer.bias, "_is_hf_initialized", False):
             raise ValueError(f"state lacks '{name}.bias'")
 
 
@@ -156,8 +159,9 @@ class DsopsQuantizer(HfQuantizer):  # type: ignore[misc,unused-ignore]
         return model
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        _check_loaded(model, self.shapes)
+        _check_shapes(model, self.shapes)
         layers = {name: m for name, m in model.named_modules() if isinstance(m, _Placeholder)}
+        _check_biases_were_loaded(layers)
         for name, placeholder in layers.items():
             placeholder.become_layer(name)
 
@@ -166,9 +170,9 @@ class DsopsQuantizer(HfQuantizer):  # type: ignore[misc,unused-ignore]
         model.is_quantized = False
         for attribute in ("hf_quantizer", "quantization_method"):
             vars(model).pop(attribute, None)
-        for each in models_in(model):
-            vars(each.config).pop("quantization_config", None)
+        for submodel in models_in(model):
+            vars(submodel.config).pop("quantization_config", None)
         update_configs(model)
-        _frozen.guard_layers(model, layers.values())
-        _load_hooks.install(model)
+        frozen.guard_layers(model, layers.values())
+        load_hooks.install(model)
         return model

@@ -18,7 +18,7 @@ from dsops._quant.transformers.saving import CONFIG_VERSION, METHOD, update_conf
 _MODELING_MODULE = "transformers.modeling_utils"
 
 
-def _claim(quantization_config: dict[str, Any]) -> None:
+def _select_our_quantizer(quantization_config: dict[str, Any]) -> None:
     """Makes a config that dsops saved into one that selects dsops's quantizer."""
     version = sys.modules["transformers"].__version__
     if int(version.partition(".")[0]) < 5:
@@ -32,10 +32,10 @@ def _claim(quantization_config: dict[str, Any]) -> None:
             f"this model's quantization_config has version {stored_version}, and this dsops reads "
             f"version {CONFIG_VERSION}. Upgrade dsops."
         )
-    if other := quantization_config[METHOD].get("also_quantized_by"):
+    if other_method := quantization_config[METHOD].get("also_quantized_by"):
         raise ValueError(
-            f"this model was quantized by {other} and by dsops, and from_pretrained can use only "
-            "one quantizer. Load the original model and quantize it again."
+            f"this model was quantized by {other_method} and by dsops, and from_pretrained can use "
+            "only one quantizer. Load the original model and quantize it again."
         )
     importlib.import_module("dsops._quant.transformers.quantizer")  # which registers it
     quantization_config["quant_method"] = METHOD
@@ -50,7 +50,7 @@ def _wrap_quantizer_lookup() -> None:
 
     def supports_quant_method(quantization_config_dict: Any) -> Any:
         if isinstance(quantization_config_dict, dict) and METHOD in quantization_config_dict:
-            _claim(quantization_config_dict)
+            _select_our_quantizer(quantization_config_dict)
         return transformers_check(quantization_config_dict)
 
     auto_quantizer.supports_quant_method = staticmethod(supports_quant_method)
@@ -73,9 +73,9 @@ def _ignored_quantized_weights(model: Any, loading_info: dict[str, Any]) -> bool
     return has_layouts and not any(isinstance(m, QuantizedLinear) for m in model.modules())
 
 
-def _quantization_config() -> Any:
+def _our_quantization_config() -> Any:
     stored: dict[str, Any] = {METHOD: {"version": CONFIG_VERSION}}
-    _claim(stored)
+    _select_our_quantizer(stored)
     return sys.modules["dsops._quant.transformers.quantizer"].DsopsConfig(**stored)
 
 
@@ -94,7 +94,7 @@ def _wrap_from_pretrained(model_class: Any) -> None:
             if kwargs.get("quantization_config") is not None:
                 raise ValueError("dsops quantized this model, so leave out quantization_config.")
             del model
-            kwargs["quantization_config"] = _quantization_config()
+            kwargs["quantization_config"] = _our_quantization_config()
             model, info = transformers_load(cls, *args, output_loading_info=True, **kwargs)
         return (model, info) if wants_info else model
 
@@ -108,7 +108,7 @@ def _register(modeling: ModuleType) -> None:
 
 
 class _RegisteringLoader:
-    """Runs the module's own loader, and then registers."""
+    """Runs the module's real loader, and then registers."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

@@ -45,11 +45,11 @@ def _keep_quantized_weights_whole(model: Any, layer_names: list[str]) -> None:
 def _mark_model(model: Any, layer_names: list[str]) -> None:
     """Each layer's format is stored beside its codes, so the config only names dsops."""
     entry = {"version": CONFIG_VERSION, "to_load": "import dsops before from_pretrained"}
-    before = dict(getattr(model.config, "quantization_config", None) or {})
-    if METHOD in before:
-        entry |= before[METHOD]
-    elif before:
-        entry["also_quantized_by"] = str(before.get("quant_method"))
+    existing = dict(getattr(model.config, "quantization_config", None) or {})
+    if METHOD in existing:
+        entry |= existing[METHOD]
+    elif existing:
+        entry["also_quantized_by"] = str(existing.get("quant_method"))
     model.config.quantization_config = {METHOD: entry}
     _keep_quantized_weights_whole(model, layer_names)
 
