@@ -13,7 +13,7 @@ from torch import Tensor
 import dsops
 
 
-def logits(model: Any, tokens: Tensor) -> Tensor:
+def logits(model: Any, tokens: Tensor) -> Any:
     """Each residual addition is fused into the norm that follows it."""
     body, config = model.transformer, model.config
     update = body.wte(tokens)
@@ -29,18 +29,20 @@ def logits(model: Any, tokens: Tensor) -> Tensor:
         update = block.attn.c_proj((attention @ v).transpose(1, 2).flatten(2))
         x, total = add_and_norm(block.ln_2)
         update = block.mlp.c_proj(dsops.bias_gelu(x @ block.mlp.c_fc.weight, block.mlp.c_fc.bias))
-    return torch.as_tensor(model.lm_head(add_and_norm(body.ln_f)[0]))
+    x, _ = add_and_norm(body.ln_f)
+    return model.lm_head(x)
 
 
 def compare(model: Any, tokens: Tensor) -> None:
-    """The logits reach 300, so fp32's own rounding shows. float64 tells whose it is."""
+    """The logits reach 300, so fp32's rounding shows. float64 tells which side it is from."""
     ours, theirs = logits(model, tokens), model(tokens).logits
     exact = copy.deepcopy(model).double()(tokens).logits
     print("| Tokens | dsops - transformers | dsops - float64 | transformers - float64 |")
     print("|--:|--:|--:|--:|")
     for count in (32, 128, 512):
         gaps = (ours - theirs, ours - exact, theirs - exact)
-        print(f"| {count} |", *(f"{gap[:, :count].abs().max():.1e} |" for gap in gaps))
+        cells = [f"{gap[:, :count].abs().max():.1e}" for gap in gaps]
+        print(f"| {count} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,11 @@ SCHEMES: dict[str, dict[str, Any]] = {
 }
 
 
+def default_text() -> str:
+    pages = " ".join(topics[name] for name in ("objects", "execmodel", "types"))
+    return " ".join(pages.split())  # without line breaks and indentation
+
+
 def model_and_windows(description: str | None) -> tuple[Any, Tensor]:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="openai-community/gpt2")
@@ -32,8 +37,7 @@ def model_and_windows(description: str | None) -> tuple[Any, Tensor]:
     parser.add_argument("--windows", type=int, default=8, help="of 512 tokens each (default: 8)")
     args = parser.parse_args()
 
-    text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "types")).split())
-    text = args.text.read_text(encoding="utf-8-sig") if args.text else text
+    text = args.text.read_text(encoding="utf-8-sig") if args.text else default_text()
     encoded = transformers.AutoTokenizer.from_pretrained(args.model)(text, verbose=False)
     tokens = torch.tensor(encoded.input_ids[: 512 * args.windows])
     if len(tokens) < 512:
@@ -46,17 +50,17 @@ def model_and_windows(description: str | None) -> tuple[Any, Tensor]:
 def main() -> None:
     model, windows = model_and_windows(__doc__)
 
-    def row(name: str, model: Any) -> None:
-        losses = torch.stack([model(w[None], labels=w[None]).loss for w in windows])
+    def print_row(name: str, model: Any) -> None:
+        losses = torch.stack([model(batch, labels=batch).loss for batch in windows[:, None]])
         size = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
         print(f"| {name} | {size / 2**20:.0f} | {losses.mean().exp():.4f} |", flush=True)
 
     print(f"| Weights | MiB | Perplexity on {windows.numel()} tokens |\n|---|--:|--:|")
-    row("fp32", model)
+    print_row("fp32", model)
     report = dsops.patch(model)
-    row("fp32, patched", model)
+    print_row("fp32, patched", model)
     for name, options in SCHEMES.items():
-        row(name, dsops.quantize_model(copy.deepcopy(model), progress=False, **options))
+        print_row(name, dsops.quantize_model(copy.deepcopy(model), progress=False, **options))
     print(f"\n{report}")
 
 
