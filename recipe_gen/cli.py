@@ -113,6 +113,12 @@ def _parser() -> argparse.ArgumentParser:
     add("project", **project)
     _render_flags(command, "meta, v1 or debian")
     add("--check", action="store_true", help="write nothing; exit 1 with a diff if files are stale")
+    add(
+        "--staged",
+        type=_path,
+        metavar="CHECKOUT",
+        help="write a submission into this clone of conda-forge's staged-recipes",
+    )
 
     command = new("build", "build, test and audit a project's conda packages")
     sources = "a manifest, a folder, an sdist or NAME[==VERSION] (default: .)"
@@ -129,6 +135,12 @@ def _parser() -> argparse.ArgumentParser:
     add = new("adopt", "add the op test and forcing to a recipe of your own").add_argument
     add("feedstock", type=_path, metavar="FEEDSTOCK", help="a feedstock, or its recipe's folder")
     add("--check", action="store_true", help="write nothing; exit 1 with a diff if work is left")
+    add(
+        "--runtime",
+        choices=["carried", "required"],
+        help="copy recipe-gen-runtime into the recipe, or depend on its package "
+        "(default: as last adopted, or else carried)",
+    )
 
     command = new("archs", "print TORCH_CUDA_ARCH_LIST for a CUDA version")
     add = command.add_argument

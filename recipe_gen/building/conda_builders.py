@@ -41,32 +41,49 @@ def command(form: str, plan: Plan, recipe: Path, scratch: Path, is_cross: bool) 
     output = str(scratch / "output")
     if form == "v1":
         words = ["rattler-build", "build", "-r", str(recipe), "-m", LOCAL_PINNING]
-        words += [
-            "--target-platform",
-            plan.platforms[0],
-            "--output-dir",
-            output,
-            "--test",
-            "native",
-        ]
-        return [*words, "-c", "conda-forge", "--log-style", "plain", "--wrap-log-lines", "false"]
+        words += ["--target-platform", plan.platforms[0], "--output-dir", output]
+        words += ["--test", "native", "-c", "conda-forge"]
+        return [*words, "--log-style", "plain", "--wrap-log-lines", "false"]
     words = ["conda-build", str(recipe), "--croot", output, "--no-anaconda-upload"]
-    return [*words, "--override-channels", "-c", "conda-forge", *["--no-test"] * is_cross]
+    words += ["--override-channels", "-c", "conda-forge"]
+    if is_cross:
+        words.append("--no-test")
+    return words
 
 
 def environment(plan: Plan) -> dict[str, str]:
     """The tests of a CUDA package need a driver to be solved for, and run without one."""
-    cudas = [variant for variant in plan.variants.values() if variant.toolkit]
-    if not cudas:
+    cuda_variants = [variant for variant in plan.variants.values() if variant.toolkit]
+    if not cuda_variants:
         return dict(os.environ)
-    newest = max(cudas, key=lambda variant: variant.span).key
+    newest = max(cuda_variants, key=lambda variant: variant.span).key
     return {"CONDA_OVERRIDE_CUDA_ARCH": "999.0", **os.environ, "CONDA_OVERRIDE_CUDA": newest}
 
 
-def run(words: list[str], scratch: Path, env: dict[str, str], record: BinaryIO) -> int:
-    """A terminal also gets the builder's latest line, redrawn in place."""
-    start, is_live = time.monotonic(), sys.stderr.isatty()
-    clear = "\r\x1b[K" if is_live else ""
+class _Progress:
+    """Prints the builder's milestones. A terminal also gets its latest line, redrawn in place."""
+
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._is_terminal = sys.stderr.isatty()
+
+    def clear_line(self) -> None:
+        if self._is_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr)
+
+    def show(self, line: str) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - self._start), 60)
+        clock = f"{minutes:3}:{seconds:02}"
+        self.clear_line()
+        if milestone := _MILESTONE.search(line):
+            print(f"{clock}  {milestone[0].strip()}", file=sys.stderr, flush=True)
+        elif self._is_terminal:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"{clock}  {line.strip()}"[:width], end="", file=sys.stderr, flush=True)
+
+
+def run(words: list[str], scratch: Path, env: dict[str, str], log_file: BinaryIO) -> int:
+    progress = _Progress()
     with subprocess.Popen(
         words,
         cwd=scratch,
@@ -75,17 +92,9 @@ def run(words: list[str], scratch: Path, env: dict[str, str], record: BinaryIO) 
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as builder:
-        for raw in builder.stdout or ():
-            record.write(log.without_credentials(raw.decode(errors="replace")).encode())
-            record.flush()
-            line = "".join(filter(str.isprintable, log.clean(raw)))
-            clock = "{:3}:{:02}".format(*divmod(int(time.monotonic() - start), 60))
-            if milestone := _MILESTONE.search(line):
-                print(f"{clear}{clock}  {milestone[0].strip()}", file=sys.stderr, flush=True)
-            elif is_live:
-                width = shutil.get_terminal_size().columns - 1
-                print(
-                    clear + f"{clock}  {line.strip()}"[:width], end="", file=sys.stderr, flush=True
-                )
-    print(clear, end="", file=sys.stderr)
+        for raw_line in builder.stdout or ():
+            log_file.write(log.without_credentials(raw_line.decode(errors="replace")).encode())
+            log_file.flush()
+            progress.show("".join(filter(str.isprintable, log.clean(raw_line))))
+    progress.clear_line()
     return builder.returncode

@@ -1,6 +1,7 @@
 """Builds a project's conda packages: init if need be, render, the real builder, audit."""
 
 import asyncio
+import dataclasses
 import json
 import re
 import shutil
@@ -15,11 +16,11 @@ from rattler.index import index_fs
 
 from recipe_gen.audit import promises, report
 from recipe_gen.audit.binaries import facts
-from recipe_gen.building import conda_builders
+from recipe_gen.building import conda_builders, runtime_archive
 from recipe_gen.discovery import drafting
 from recipe_gen.errors import InputError
 from recipe_gen.explain import report as explain
-from recipe_gen.feedstock import render
+from recipe_gen.feedstock import render, staged
 from recipe_gen.formats.conda import pinning, recipe_files
 from recipe_gen.model import loading, manifest, matrix
 from recipe_gen.model.plan import Plan
@@ -67,12 +68,15 @@ def _has_url(source: manifest.Source, text: str) -> bool:
     return source.path == download.file_name(Url(text))  # a private download, kept there
 
 
-def _is_of(source: str, path: Path) -> bool:
+def _was_drafted_from(source: str, path: Path) -> bool:
     """Whether a manifest is the one that an earlier `build` of this source drafted."""
     drafted = loading.load(path)
     if Path(source).exists():
-        own = drafted.sources[0].path
-        return own is not None and (path.parent / own).resolve() == Path(source).resolve()
+        drafted_path = drafted.sources[0].path
+        return (
+            drafted_path is not None
+            and (path.parent / drafted_path).resolve() == Path(source).resolve()
+        )
     if url := fetch.url_in(source):
         return _has_url(drafted.sources[0], url.partition("#")[0])
     try:
@@ -81,15 +85,15 @@ def _is_of(source: str, path: Path) -> bool:
         return False
 
 
-def _manifest(source: str, output: Path | None) -> tuple[Path, Path, bool]:
+def _find_manifest(source: str, output: Path | None) -> tuple[Path, Path, bool]:
     """Its path, the folder to render in, and whether it has yet to be drafted."""
-    given = Path(source)
-    if given.suffix.lower() == ".toml" or loading.find(given) not in (None, given):
-        path = loading.locate(given)
-        return path, output or render.home_folder(given, path), False
+    argument = Path(source)
+    if argument.suffix.lower() == ".toml" or loading.find(argument) not in (None, argument):
+        path = loading.locate(argument)
+        return path, output or render.home_folder(argument, path), False
     folder = output or _folder_for(source)
     path = folder / manifest.FILE_NAME
-    if path.exists() and not _is_of(source, path):
+    if path.exists() and not _was_drafted_from(source, path):
         raise InputError(f"{path} is for another source. Choose another folder with -o.")
     return path, folder, not path.exists()
 
@@ -104,11 +108,13 @@ def _platforms(plan: Plan, asked: list[str] | None) -> list[str]:
     return chosen
 
 
-def _build(form: str, plan: Plan, recipe: Path, channel: Path, log: Path) -> list[Path] | None:
+def _run_builder(
+    form: str, plan: Plan, recipe: Path, channel: Path, log: Path
+) -> list[Path] | None:
     """For one platform. None if the builder failed."""
     (platform,) = plan.platforms
     is_cross = platform != str(rattler.Platform.current())
-    with tempfile.TemporaryDirectory(prefix="recipe-gen-") as name, log.open("ab") as record:
+    with tempfile.TemporaryDirectory(prefix="recipe-gen-") as name, log.open("ab") as log_file:
         scratch = Path(name)
         (scratch / recipe_files.LOCAL_PINNING).write_text(pinning.text(plan), encoding="utf-8")
         words = conda_builders.command(form, plan, recipe.resolve(), scratch, is_cross)
@@ -117,7 +123,7 @@ def _build(form: str, plan: Plan, recipe: Path, channel: Path, log: Path) -> lis
             words += ["-c", channel.resolve().as_uri()]  # last, so only for what conda-forge lacks
         untested = ", with no tests" if is_cross else ""
         _say(f"Building for {platform} with {words[0]}{untested}. The log is {log}.")
-        if conda_builders.run(words, scratch, conda_builders.environment(plan), record):
+        if conda_builders.run(words, scratch, conda_builders.environment(plan), log_file):
             return None
         made = (
             path
@@ -146,12 +152,14 @@ def _passes_audit(path: Path, plan: Plan) -> bool:
 
 
 def build(request: Request) -> Result:
-    path, folder, is_new = _manifest(request.project, request.output)
+    path, folder, is_new = _find_manifest(request.project, request.output)
+    if staged.is_submission(folder):
+        raise InputError(f"{folder} is a submission to staged-recipes. Build elsewhere, with -o.")
     form = request.format or render.present_format(folder) or conda_builders.default_format()
     conda_builders.require(form)
     if is_new:
         todos = drafting.write(request.project, path, no_sandbox=request.no_sandbox)
-        _say(f"Wrote {path}." + " To settle before you publish:" * bool(todos), *todos)
+        _say(f"Wrote {path}. To settle before you publish:" if todos else f"Wrote {path}.", *todos)
     project = render.open_project(path, folder, form, request.force)
     channel = folder / "dist" / "conda"
     packages, log = [], channel / "build.log"
@@ -160,14 +168,16 @@ def build(request: Request) -> Result:
         if render.is_feedstock(folder):  # whose recipe is for every variant, whatever is built here
             if (folder / "recipe").is_dir():
                 shutil.copytree(folder / "recipe", Path(name, "recipe"))
-            project = project._replace(folder=Path(name), text=project.saved_text)
+            project = dataclasses.replace(project, folder=Path(name), text=project.saved_text)
         plan = render.write(project, request.flags, request.force)
         platforms = _platforms(plan, request.flags.platform)
         channel.mkdir(parents=True, exist_ok=True)
         log.write_bytes(b"")
+        if not plan.runtime.is_carried:
+            runtime_archive.add_to(channel)
         for platform in platforms:
             variants = {label: v for label, v in plan.variants.items() if v.platform == platform}
-            made = _build(
+            made = _run_builder(
                 form, plan._replace(variants=variants), project.folder / "recipe", channel, log
             )
             if not made:

@@ -29,7 +29,7 @@ class Release(NamedTuple):
     revision: str | None = None  # of the first source, if that is in git
 
 
-def of_manifest(project: Manifest) -> Release:
+def release_in_manifest(project: Manifest) -> Release:
     package, templates = project.package, sources.templates(project)
     pairs = zip(project.sources, templates, strict=True)
     archives = [
@@ -42,7 +42,7 @@ def of_manifest(project: Manifest) -> Release:
     )
 
 
-def _of_recipe(path: Path) -> Release:
+def _release_in_recipe(path: Path) -> Release:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if re.search(r"(?m)^(<{7}|>{7}) ", text):
         raise InputError(f"{path} has a merge conflict. Settle it, and render again.")
@@ -115,32 +115,43 @@ def _is_newer(one: Release, other: Release) -> bool:
         raise InputError(f"cannot compare {one.version} with {other.version}: {error}") from None
 
 
-def _merged(base: Release, ours: Release, theirs: Release, path: Path) -> Release:
-    """`ours` is the manifest's and `theirs` the recipe's. Both once were `base`."""
-    has_moved = ours.version not in (base.version, theirs.version)
-    if has_moved and (theirs.version == base.version or _is_newer(ours, theirs)):
-        return ours
+def _merged_build_number(base: Release, ours: Release, theirs: Release) -> int:
     if ours.version != theirs.version or ours.build == base.build:
-        build = theirs.build
-    else:
-        build = ours.build if theirs.build == base.build else max(ours.build, theirs.build)
+        return theirs.build
+    if theirs.build == base.build:
+        return ours.build
+    return max(ours.build, theirs.build)
+
+
+def _merged(base: Release, ours: Release, theirs: Release, path: Path) -> Release:
+    """A three-way merge. `ours` is the manifest's and `theirs` the recipe's."""
+    we_changed_version = ours.version not in (base.version, theirs.version)
+    if we_changed_version and (theirs.version == base.version or _is_newer(ours, theirs)):
+        return ours
 
     archives = list(ours.archives)
     for index, (old, new) in enumerate(zip(base.archives, theirs.archives, strict=False)):
-        hashes = [sha256 for _, sha256 in archives]
         if old == new:
             continue
-        at = next((hashes.index(h) for h in (new[1], old[1]) if h in hashes), None)
-        if at is None and old[1] == new[1]:  # the maintainer has replaced that source
+        (old_url, old_hash), (new_url, new_hash) = old, new
+        # The maintainer may have reordered the sources, so ours is found by its hash.
+        our_hashes = [sha256 for _, sha256 in archives]
+        if new_hash in our_hashes:
+            position = our_hashes.index(new_hash)
+        elif old_hash in our_hashes:
+            position = our_hashes.index(old_hash)
+        elif old_hash == new_hash:  # the maintainer has replaced that source
             continue
-        if at is None and not (has_moved and index < len(archives)):
+        elif we_changed_version and index < len(archives):
+            position = index
+        else:
             raise InputError(
-                f"both the manifest and {path} have changed the SHA-256 {old[1][:12]}..., to "
-                f"different values. Make them agree; the recipe has {new[1]}."
+                f"both the manifest and {path} have changed the SHA-256 {old_hash[:12]}..., to "
+                f"different values. Make them agree; the recipe has {new_hash}."
             )
-        at = index if at is None else at
-        url = archives[at][0] if new[0] == old[0] else new[0]
-        archives[at] = (url, new[1])
+        our_url, _ = archives[position]
+        archives[position] = (our_url if new_url == old_url else new_url, new_hash)
+    build = _merged_build_number(base, ours, theirs)
     return Release(theirs.version, build, archives, ours.revision)
 
 
@@ -179,7 +190,7 @@ def absorb(
     text: str, project: Manifest, recipe: Path, last: Path, offered: Sequence[str]
 ) -> tuple[str, Release]:
     """The manifest's text with the bot's changes, and the release that was last rendered."""
-    ours, theirs = of_manifest(project), _of_recipe(recipe)
+    ours, theirs = release_in_manifest(project), _release_in_recipe(recipe)
     if last.exists():
         base, known = _recorded(ownership.read_record(last).fields, last)
     else:  # with no record, whichever is behind has not changed

@@ -104,9 +104,11 @@ def _moved(
             sources[number] = upstream.get(origin, version, scratch / str(number)).keys
     package = {"version": version, "build-number": 0} if is_new else {}
     text = editing.edited(project.text, package, sources)
-    moved = loading.parse(text, project.path)
-    bot.refuse_old_source(bot.of_manifest(current), bot.of_manifest(moved), moved)
-    return project._replace(text=text, manifest=moved), release
+    moved = render.with_text(project, text, project.rendered)
+    bot.refuse_old_source(
+        bot.release_in_manifest(current), bot.release_in_manifest(moved.manifest), moved.manifest
+    )
+    return moved, release
 
 
 def update(location: Path, asked_version: str | None, *, no_sandbox: bool) -> list[str]:

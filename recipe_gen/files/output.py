@@ -33,6 +33,13 @@ class Layout:
     occasional: tuple[str, ...] = ()
     # Where the releases that recorded no hashes put their copies of the runtime.
     released_folders: tuple[str, ...] = ()
+    # Whether the files of `top` lie directly in the folder. They keep their names in the record.
+    is_flat: bool = False
+
+    def path(self, folder: Path, name: str) -> Path:
+        if self.is_flat:
+            return folder / f"{name}/".removeprefix(f"{self.top}/")
+        return folder / name
 
 
 def _current(path: Path) -> bytes | None:
@@ -60,7 +67,7 @@ def diff(folder: Path, pending: Changes) -> str:
             (data or b"").decode(errors="replace").splitlines(True)
             for data in (_current(path), content)
         )
-        name = path.relative_to(folder)
+        name = os.path.relpath(path, folder)
         lines += difflib.unified_diff(old, new, f"{name} (on disk)", f"{name} (rendered)")
     return hide_credentials("".join(lines))
 

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
@@ -73,6 +74,14 @@ def read_record(path: Path) -> Record:
     return record
 
 
+def hashes_in(record: Record, key: str) -> dict[str, str]:
+    """A further table of hashes in a record. Names that lead out of its folder do not count."""
+    table = record.fields.get(key)
+    if not isinstance(table, dict):
+        return {}
+    return {name: value for name, value in table.items() if _is_inside(name)}
+
+
 def record_content(
     package: str | None, hashes: Mapping[str, str], more: Mapping[str, Any]
 ) -> bytes:
@@ -86,7 +95,7 @@ def record_content(
     return (json.dumps(fields, indent=2) + "\n").encode()
 
 
-def _hash(text: str) -> str:
+def hash_of(text: str) -> str:
     """An editor or git may have changed the line ends, or added a BOM. That is no edit."""
     plain = text.removeprefix("\ufeff").replace("\r\n", "\n")
     return hashlib.sha256(output.encode(plain)).hexdigest()
@@ -103,13 +112,13 @@ def _released_hashes() -> dict[str, list[str]]:
 
 def _is_released_module(name: str, text: str) -> bool:
     folder_and_file = "/".join(name.split("/")[-2:])
-    return _hash(text)[:16] in _released_hashes().get(folder_and_file, ())
+    return hash_of(text)[:16] in _released_hashes().get(folder_and_file, ())
 
 
 def _earlier_files(folder: Path, layout: Layout, record: Record) -> Iterator[str]:
     """The names of the files that an earlier render may have written. Never a user's copy."""
     for name in layout.occasional:
-        if output.is_generated(output.read(folder / name)):
+        if output.is_generated(output.read(layout.path(folder, name))):
             yield name
     if record.hashes is not None:
         yield from record.hashes
@@ -136,7 +145,7 @@ def compare(
 ) -> Comparison:
     recorded = record.hashes or {}
     hashes = {
-        name: _hash(owned_part(name, text))
+        name: hash_of(owned_part(name, text))
         for name, text in files.items()
         if name not in layout.shared
     }
@@ -145,7 +154,7 @@ def compare(
     ]
     result = Comparison({}, hashes, [], [], [], {})
     for name, wanted in {**dict.fromkeys(obsolete), **files}.items():
-        path = folder / name
+        path = layout.path(folder, name)
         on_disk = output.read(path)
         if _is_up_to_date(name, on_disk, wanted):
             continue
@@ -153,7 +162,7 @@ def compare(
         if (
             on_disk is None
             or name in layout.shared
-            or _hash(owned_part(name, on_disk)) in (recorded.get(name), hashes.get(name))
+            or hash_of(owned_part(name, on_disk)) in (recorded.get(name), hashes.get(name))
             or _is_released_module(name, on_disk)
         ):
             result.changes[path] = content
@@ -171,13 +180,26 @@ def compare(
     return result
 
 
+def combine(main: Comparison, *others: Comparison) -> Comparison:
+    """One that has the changes of all. The hashes are those for the record of `main`."""
+    parts = [main, *others]
+    return Comparison(
+        changes={path: content for part in parts for path, content in part.changes.items()},
+        hashes=main.hashes,
+        handwritten=[path for part in parts for path in part.handwritten],
+        edited=[path for part in parts for path in part.edited],
+        unrecorded=[path for part in parts for path in part.unrecorded],
+        kept={path: content for part in parts for path, content in part.kept.items()},
+    )
+
+
 def refuse_to_lose_work(folder: Path, comparison: Comparison, cure: str) -> None:
     """`cure` says how to have the files overwritten all the same."""
     if comparison.handwritten:
         path = comparison.handwritten[0]
         raise InputError(f"{path} exists and recipe-gen did not generate it. Move it, or {cure}.")
     if comparison.edited:
-        names = ", ".join(str(path.relative_to(folder)) for path in comparison.edited)
+        names = ", ".join(os.path.relpath(path, folder) for path in comparison.edited)
         difference = output.diff(folder, {p: comparison.changes[p] for p in comparison.edited})
         raise InputError(
             f"{names} changed after recipe-gen wrote it, so nothing was written.\n{difference}\n"

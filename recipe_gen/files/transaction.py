@@ -92,7 +92,7 @@ def _settle(staging: Path) -> None:
         else:
             path.unlink()
             with contextlib.suppress(OSError):
-                path.parent.rmdir()  # if that was its last file
+                os.removedirs(path.parent)  # those that are empty now
     if staging.exists():
         shutil.rmtree(staging)
 

@@ -23,7 +23,7 @@ from recipe_gen.model.variant import Variant
 
 class Place(NamedTuple):
     home: Path  # the manifest's folder
-    folder: Path  # where the files go
+    recipe: Path  # the folder that the recipe goes into
     is_feedstock: bool = False
 
 
@@ -82,7 +82,7 @@ def resolve(manifest: Manifest, variants: list[Variant], place: Place) -> Plan:
         pythons=matrix.pythons(manifest),
         skip=skip,
         build_offsets=choices.build_offsets(variants),
-        sources=sources.resolve(manifest, place.home, place.folder / "recipe", place.is_feedstock),
+        sources=sources.resolve(manifest, place.home, place.recipe, place.is_feedstock),
         only_version=manifest.package.version if is_fixed else None,
         shared_build=shared_build,
         outputs=packages,

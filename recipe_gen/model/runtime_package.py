@@ -1,8 +1,10 @@
 """The names under which a recipe finds recipe-gen-runtime."""
 
-from recipe_gen.runtime import __version__ as VERSION
+from recipe_gen import runtime
 
 NAME = "recipe-gen-runtime"
+VERSION = runtime.__version__
+SUMMARY = "Forces the toolchain of a CUDA build, and tests its result, with no GPU"
 FOLDER = "recipe_gen_runtime"  # in the recipe's folder, where the recipe carries it
 INSTALLED_FOLDER = f"share/{FOLDER}"  # from the prefix, where the conda package has it
 DATA_FILE = "runtime.json"

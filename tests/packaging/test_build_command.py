@@ -183,6 +183,19 @@ def test_an_adopted_recipe(tmp_path, form, fault, verdict):
     assert ("Archs: sm_80 sm_86 sm_90 compute_90" in said.stdout) == (fault == "arch")
 
 
+@FORMS
+def test_a_recipe_that_requires_the_runtime_gets_it_from_build(tmp_path, form):
+    project = shutil.copytree(TINY, tmp_path / "tiny")
+    keys = '[build]\nruntime = "required"\n[forcing]\nparts = ["compilers"]\n[switches]'
+    edit(project / "recipe-gen.toml", "[switches]", keys)
+    result = build(project, form, "--cuda", "12.9", "--arch", "8.0")
+    assert "1 of 1 modules are sound" in result.stdout
+    assert "Forced toolchain:" in (project / "dist/conda/build.log").read_text()
+    assert not list(project.glob("recipe/**/*.py"))
+    assert len(list((project / "recipe").iterdir())) == 4
+    assert "recipe-gen-runtime" not in needs(contents(project, result)["tiny"])
+
+
 def test_recipe_gens_own_recipe(tmp_path):
     source = checkout(tmp_path / "source")
     command = (

@@ -10,6 +10,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from recipe_gen.errors import InputError
+from recipe_gen.feedstock.adopt import spelling
 from recipe_gen.files import output
 
 SIZE_LIMIT = 2**20
@@ -64,7 +65,7 @@ class Recipe(NamedTuple):
 def read(path: Path) -> File:
     if path.stat().st_size > SIZE_LIMIT:
         raise InputError(f"{path} is larger than 1 MiB, the limit for a recipe or a script.")
-    return File(path, output.read(path) or "")
+    return File(path, spelling.migrated(output.read(path) or ""))
 
 
 def _without_jinja(text: str) -> str:
@@ -73,11 +74,11 @@ def _without_jinja(text: str) -> str:
     return re.sub(r"\{\{.*?\}\}", lambda match: "x" * len(match[0]), text)
 
 
-def load(given: Path) -> Recipe:
+def load(feedstock: Path) -> Recipe:
     names = ("recipe/recipe.yaml", "recipe/meta.yaml", "recipe.yaml", "meta.yaml")
-    places = [given / name for name in names] if given.is_dir() else [given]
+    places = [feedstock / name for name in names] if feedstock.is_dir() else [feedstock]
     if (path := next(filter(Path.is_file, places), None)) is None:
-        raise InputError(f"{given} holds no recipe.yaml or meta.yaml, in recipe/ or by itself.")
+        raise InputError(f"{feedstock} holds no recipe.yaml or meta.yaml, in recipe/ or by itself.")
     file, is_v1 = read(path), path.name != "meta.yaml"
     if output.is_generated(file.text):
         raise InputError(f"recipe-gen wrote {path}, which has the op test already. Use `render`.")

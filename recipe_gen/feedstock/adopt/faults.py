@@ -54,20 +54,27 @@ def _texts(recipe: Recipe, package: Any, *keys: str) -> str:
     return "\n".join(map(recipe.source_of, items(child(package, *keys))))
 
 
-def _spelling(file: File) -> Iterator[Fault]:
-    number = r"^ *(\w*version: +|- +)\d+\.\d+0\s*$"
-    if file.path.name in ("meta.yaml", "conda_build_config.yaml"):  # which have selectors
-        flow_lists = _matches(file, r"^ *[\w-]+: +\[[^#\n]*\]\r?$")
-        yield from (Fault("flow-list", file, match.start()) for match in flow_lists)
-        number = r"set +\w*version *= *\d+\.\d*0 "
-    yield from (Fault("number-for-version", file, m.start()) for m in _matches(file, number))
+def _yaml_traps(file: File) -> Iterator[Fault]:
+    has_selectors = file.path.name in ("meta.yaml", "conda_build_config.yaml")
+    if has_selectors:
+        for match in _matches(file, r"^ *[\w-]+: +\[[^#\n]*\]\r?$"):
+            yield Fault("flow-list", file, match.start())
+        unquoted_version = r"set +\w*version *= *\d+\.\d*0 "
+    else:
+        unquoted_version = r"^ *(\w*version: +|- +)\d+\.\d+0\s*$"
+    for match in _matches(file, unquoted_version):
+        yield Fault("number-for-version", file, match.start())
 
 
 def _zipped_keys(file: File) -> Iterator[Fault]:
-    keys = _matches(file, rf"^({'|'.join(_ZIPPED)}):")
-    found = [key for key in keys if scripts.is_for_linux(scripts.selector(file, key.start()))]
-    if found and (missing := _ZIPPED - {key[1] for key in found}):
-        yield Fault("zipped-keys", file, found[0].start(), ", ".join(sorted(missing)))
+    overridden = [
+        key
+        for key in _matches(file, rf"^({'|'.join(_ZIPPED)}):")
+        if scripts.is_for_linux(scripts.selector(file, key.start()))
+    ]
+    missing = _ZIPPED - {key[1] for key in overridden}
+    if overridden and missing:
+        yield Fault("zipped-keys", file, overridden[0].start(), ", ".join(sorted(missing)))
 
 
 def _structure(recipe: Recipe) -> Iterator[Fault]:
@@ -121,41 +128,55 @@ def _pinning(recipe: Recipe, lines: list[Line]) -> Iterator[Fault]:
     """What breaks as conda-forge's pinning moves on."""
     newest = toolkits.release(toolkits.releases()[-1])[0]
     one_minor = rf"""cuda_compiler_version\}}?"? *== *"?{newest}\.\d+(?![\d*])|^{newest}\.\d+\)"""
-    one_major = rf"""cuda_compiler_version.*start(s|ing)with\(["']{newest - 1}"""
+    previous_major = rf"""cuda_compiler_version.*start(s|ing)with\(["']{newest - 1}"""
+    whole_major = rf"""(?<![\d.]){newest}(\.?\*|\.?["'])"""
     for file in dict.fromkeys([recipe.file, *(line.file for line in lines)]):
-        if _has(file, rf"""(?<![\d.]){newest}(\.?\*|\.?["'])"""):  # it knows the whole major
+        if _has(file, whole_major):
             continue
-        exact = (line for line in lines if line.file == file and re.search(one_minor, line.text))
-        yield from (Fault("one-minor", file, line.at, str(newest)) for line in exact)
-        yield from (
-            Fault("one-major", file, m.start(), str(newest)) for m in _matches(file, one_major)
-        )
+        for line in lines:
+            if line.file == file and re.search(one_minor, line.text):
+                yield Fault("one-minor", file, line.at, str(newest))
+        for match in _matches(file, previous_major):
+            yield Fault("one-major", file, match.start(), str(newest))
 
 
-def _archs(recipe: Recipe, lines: list[Line]) -> Iterator[Fault]:
-    variables = _matches(recipe.file, r"^[ -]*(TORCH_CUDA_ARCH_LIST|CUDAARCHS) *[:=].*")
-    lines = lines + [Line(recipe.file, match.start(), match[0]) for match in variables]
-    about = [n for n in lines if _ABOUT_ARCHS.search(n.text) and scripts.ACTIVATION not in n.text]
-    if not about:
+def _lines_about_archs(recipe: Recipe, script_lines: list[Line]) -> list[Line]:
+    lines = list(script_lines)
+    for match in _matches(recipe.file, r"^[ -]*(TORCH_CUDA_ARCH_LIST|CUDAARCHS) *[:=].*"):
+        lines.append(Line(recipe.file, match.start(), match[0]))
+    return [
+        line for line in lines if _ABOUT_ARCHS.search(line.text) and "/activate.sh" not in line.text
+    ]
+
+
+def _archs(recipe: Recipe, script_lines: list[Line]) -> Iterator[Fault]:
+    lines = _lines_about_archs(recipe, script_lines)
+    if not lines:
         yield Fault("no-arch-list", recipe.file, 0)
-    lists = {line: archs.parse(m[0]) for line in about if (m := _LIST.search(line.text))}
+    lists = {}
+    for line in lines:
+        if match := _LIST.search(line.text):
+            lists[line] = archs.parse(match[0])
     for_torch = [line for line in lists if "TORCH" in line.text]
-    if for_torch and not any("+PTX" in line.text for line in about):
+    if for_torch and not any("+PTX" in line.text for line in lines):
         yield Fault("no-ptx", for_torch[0].file, for_torch[0].at)
 
-    newest = toolkits.toolkit(toolkits.releases()[-1]).archs
+    # The archs of each list that the newest CUDA cannot compile.
+    oldest_supported = min(toolkits.toolkit(toolkits.releases()[-1]).archs)
     dropped = {
-        line: sorted(a for a in found.native if a < min(newest)) for line, found in lists.items()
+        line: sorted(arch for arch in arch_list.native if arch < oldest_supported)
+        for line, arch_list in lists.items()
     }
     # conda-forge's torch has code for older GPUs in its CUDA 12 builds, and none in the others.
-    following = [line for line in about if "CF_TORCH" in line.text]
-    if not (older := following + [line for line in lists if dropped[line]]):
+    following_torch = [line for line in lines if "CF_TORCH" in line.text]
+    with_old_archs = following_torch + [line for line in lists if dropped[line]]
+    if not with_old_archs:
         return
-    if not following and all(dropped.values()):
-        line = older[-1]
+    if not following_torch and all(dropped.values()):
+        line = with_old_archs[-1]
         yield Fault("arch-too-old", line.file, line.at, " ".join(map(str, dropped[line])))
     elif not _has(recipe.file, r"(number|build).*\b[13-9]00\b"):
-        yield Fault("newest-cuda-wins", older[0].file, older[0].at)
+        yield Fault("newest-cuda-wins", with_old_archs[0].file, with_old_archs[0].at)
 
 
 def _flags(line: Line) -> Iterator[Fault]:
@@ -168,14 +189,18 @@ def _flags(line: Line) -> Iterator[Fault]:
 
 def find(recipe: Recipe, lines: list[Line]) -> list[Fault]:
     paths = map(recipe.file.path.with_name, ("conda_build_config.yaml", "variants.yaml"))
-    variants = [document.read(path) for path in paths if path.is_file()]
-    return [
-        *(fault for file in (recipe.file, *variants) for fault in _spelling(file)),
-        *(fault for file in variants for fault in _zipped_keys(file)),
-        *_structure(recipe),
-        *_solver(recipe),
-        *(fault for package in recipe.packages() for fault in _torch(recipe, package)),
-        *_pinning(recipe, lines),
-        *_archs(recipe, lines),
-        *(fault for line in lines for fault in _flags(line)),
-    ]
+    variant_files = [document.read(path) for path in paths if path.is_file()]
+    faults: list[Fault] = []
+    for file in (recipe.file, *variant_files):
+        faults += _yaml_traps(file)
+    for file in variant_files:
+        faults += _zipped_keys(file)
+    faults += _structure(recipe)
+    faults += _solver(recipe)
+    for package in recipe.packages():
+        faults += _torch(recipe, package)
+    faults += _pinning(recipe, lines)
+    faults += _archs(recipe, lines)
+    for line in lines:
+        faults += _flags(line)
+    return faults

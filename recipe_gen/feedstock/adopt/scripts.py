@@ -9,8 +9,8 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from recipe_gen.feedstock.adopt import document
 from recipe_gen.feedstock.adopt.document import ON_CUDA, File, Insertion, Recipe, child, pairs
+from recipe_gen.model.runtime_package import FOLDER
 
-ACTIVATION = "recipe_gen_runtime/activate.sh"
 _PYTHON = r"""(?:\S*python[\d.]*|"?\$\{?PYTHON\}?"?|"?\$?\{\{ *PYTHON *\}\}"?)"""
 _BUILD = re.compile(
     r"""(?:^|&&|;|\bthen\b)\s*(?:\w+=(?:"[^"]*"|'[^']*'|\S*)\s+)*"""
@@ -19,6 +19,7 @@ _BUILD = re.compile(
     r"|make|ninja|meson|nvcc(?! +--version))(?![\w=.-])"
 )
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s"']+)"""
+_LOGICAL_LINE = re.compile(r"(?:(?![ \t]*#).*(?:\\|&& *|\| *)\r?\n)*.+")  # with its continuations
 _OPENS = r"^(?:if|case|for|while)\b|\{%-? *if\b|[ )][({]$|^[({]$"
 _CLOSES = r"\b(?:fi|esac|done)$|\bendif\b|^[})]$"
 _NEXT_BRANCH = r"^(?:else|elif)\b|;;$|\{%-? *el"
@@ -33,42 +34,49 @@ class Line(NamedTuple):
     text: str
     node: Any = None  # if the line is all of a scalar in the recipe: that scalar
     in_list: bool = False
-    scope: tuple[
-        int, ...
-    ] = ()  # where each branch starts that it is in, of the shell or the recipe
+    # Where each branch starts that the line is in, of the shell or of the recipe.
+    scope: tuple[int, ...] = ()
 
 
 def is_for_linux(condition: str) -> bool:
-    return not _ELSEWHERE.search(condition) or bool(
-        re.search(r"(?<!not )\b(linux|unix)", condition)
-    )
+    names_linux = re.search(r"(?<!not )\b(linux|unix)", condition)
+    return bool(names_linux) or not _ELSEWHERE.search(condition)
+
+
+def _branches_after(code: str, at: int, branches: list[int]) -> list[int]:
+    """Where each open branch of the shell starts, once this line of code has run."""
+    opened = len(re.findall(_OPENS, code))
+    closed = len(re.findall(_CLOSES, code))
+    branches = list(branches)
+    for _ in range(opened - closed):
+        branches.append(at)
+    for _ in range(min(closed - opened, len(branches))):
+        branches.pop()
+    if branches and re.search(_NEXT_BRANCH, code):
+        branches[-1] = at
+    return branches
 
 
 def _commands(file: File, start: int, end: int, scope: tuple[int, ...]) -> Iterator[Line]:
     """Without comments and here-documents."""
-    delimiter = None
+    here_document_end = None
     branches: list[int] = []
-    for match in re.compile(r"(?:(?![ \t]*#).*(?:\\|&& *|\| *)\r?\n)*.+").finditer(
-        file.text, start, end
-    ):
+    for match in _LOGICAL_LINE.finditer(file.text, start, end):
         text = re.sub(r"\\?\r?\n", " ", match[0]).strip().removeprefix("\ufeff")
-        if delimiter:
-            delimiter = None if text == delimiter else delimiter
+        if here_document_end:
+            if text == here_document_end:
+                here_document_end = None
         elif text and not text.startswith("#"):
             yield Line(file, match.start(), text, scope=(*scope, *branches))
             code = text.partition(" #")[0].rstrip()
-            closed, opened = (len(re.findall(pattern, code)) for pattern in (_CLOSES, _OPENS))
-            branches += [match.start()] * (opened - closed)
-            branches = branches[: len(branches) - max(closed - opened, 0)]
-            if branches and re.search(_NEXT_BRANCH, code):
-                branches[-1] = match.start()
-            here = re.search(r"""(?<!<)<<-? *["']?(\w+)""", code)
-            delimiter = here[1] if here else None
+            branches = _branches_after(code, match.start(), branches)
+            if here_document := re.search(r"""(?<!<)<<-? *["']?(\w+)""", code):
+                here_document_end = here_document[1]
 
 
 def selector(file: File, at: int) -> str:
-    found = re.search(r"# *\[(.*)\]\s*$", file.text[at : file.line_end(at)])
-    return found[1] if found else ""
+    match = re.search(r"# *\[(.*)\]\s*$", file.text[at : file.line_end(at)])
+    return match[1] if match else ""
 
 
 def _inline(
@@ -85,11 +93,13 @@ def _inline(
                 yield from _inline(recipe, branch, (*scope, branch.start_mark.index))
         if not re.search(r"python|perl|nu|cmd", getattr(child(node, "interpreter"), "value", "")):
             yield from _inline(recipe, child(node, "content"), scope)
-    elif isinstance(node, ScalarNode) and is_for_linux(
-        own := selector(file, node.start_mark.index)
-    ):
+    elif isinstance(node, ScalarNode):
         start, end = node.start_mark.index, node.end_mark.index
-        scope += (start,) * bool(own)
+        condition = selector(file, start)
+        if not is_for_linux(condition):
+            return
+        if condition:
+            scope = (*scope, start)
         if node.style == "|":
             yield from _commands(file, file.line_end(start), end, scope)
         else:
@@ -118,7 +128,7 @@ def find(recipe: Recipe) -> list[list[Line]]:
     unseen = sorted(
         path
         for path in folder.rglob("*.sh")
-        if "recipe_gen_runtime" not in path.relative_to(folder).parts
+        if path.relative_to(folder).parts[0] not in (FOLDER, "forcing")  # the runtime's own
     )
     while path := next((path for path in unseen if _is_named(path, named)), None):
         unseen.remove(path)
@@ -150,16 +160,16 @@ def arch_list(recipe: Recipe, scripts: list[list[Line]]) -> tuple[str, str] | No
         return None
     if is_set("TORCH_CUDA_ARCH_LIST"):
         return "TORCH_CUDA_ARCH_LIST", '"${TORCH_CUDA_ARCH_LIST:-}"'
-    given = {
+    values = {
         v.strip("\"')") for v in re.findall(rf"CMAKE_CUDA_ARCHITECTURES(?::\w+)?={_VALUE}", shell)
     }
-    if not given:
+    if not values:
         return ("CUDAARCHS", '"${CUDAARCHS:-}"') if is_set("CUDAARCHS") else None
-    value = min(given)
+    value = min(values)
     if variable := re.fullmatch(r"\$\{?(\w+)\}?", value):
         is_list = not re.search(rf"{variable[1]}=\W?(all|native)", shell)
-        return (variable[1], f'"${{{variable[1]}:-}}"') if len(given) == 1 and is_list else None
-    is_literal = len(given) == 1 and re.fullmatch(r"(\d{2,3}[af]?(-real|-virtual)?;?)+", value)
+        return (variable[1], f'"${{{variable[1]}:-}}"') if len(values) == 1 and is_list else None
+    is_literal = len(values) == 1 and re.fullmatch(r"(\d{2,3}[af]?(-real|-virtual)?;?)+", value)
     return ("CMAKE_CUDA_ARCHITECTURES", f'"{value}"') if is_literal else None
 
 
@@ -167,7 +177,8 @@ def _before(recipe: Recipe, line: Line, command: str) -> Insertion:
     file = line.file
     start = file.line_start(line.at)
     if line.node is None:
-        start += file.text.startswith("\ufeff", start)
+        if file.text.startswith("\ufeff", start):
+            start += 1
         margin = re.findall(r"^[ \t]*", file.text[start : file.line_end(start)])[0]
         return Insertion(start, f"{margin}{command}\n")
     # Such a script may run on Windows too.
@@ -181,37 +192,41 @@ def _before(recipe: Recipe, line: Line, command: str) -> Insertion:
         indent = " " * lead.rindex("-")
         return Insertion(start, "".join(f"{indent}{text}\n" for text in item))
     # The scalar becomes the last item of a list. Its selector has to hold for all of that.
-    indent, own = " " * (len(lead) - len(lead.lstrip(" -")) + 2), selector(file, line.at)
-    if own and not recipe.is_v1:
-        item = [f"- {command}  # [({own}) and {ON_CUDA}]"]
-    colon = line.at - (len(lead) - len(lead.rstrip()))
-    head = f"  # [{own}]" if own and not recipe.is_v1 else ""
-    return Insertion(colon, head + "".join(f"\n{indent}{text}" for text in [*item, "-"]))
+    indent = " " * (len(lead) - len(lead.lstrip(" -")) + 2)
+    condition = "" if recipe.is_v1 else selector(file, line.at)
+    after_key = ""
+    if condition:
+        item = [f"- {command}  # [({condition}) and {ON_CUDA}]"]
+        after_key = f"  # [{condition}]"
+    after_colon = line.at - (len(lead) - len(lead.rstrip()))
+    return Insertion(after_colon, after_key + "".join(f"\n{indent}{text}" for text in [*item, "-"]))
 
 
 def activations(
-    recipe: Recipe, script: list[Line], archs: tuple[str, str] | None
+    recipe: Recipe, script: list[Line], archs: tuple[str, str] | None, activation: str
 ) -> Iterator[tuple[File, Insertion]]:
     """One before each build command that no earlier one covers."""
     name, word = archs or ("", '""')
-    if present := [line for line in script if ACTIVATION in line.text]:
-        for line in present:  # which may date from before the recipe had a list
-            if archs and line.text.endswith(' ""'):
-                at = line.file.text.index(' ""', line.at) + 2
-                yield line.file, Insertion(at, word.strip('"'))
+    activated = [line for line in script if activation in line.text]
+    for line in activated:
+        if archs and line.text.endswith(' ""'):  # it dates from before the recipe had a list
+            between_quotes = line.file.text.index(' ""', line.at) + 2
+            yield line.file, Insertion(between_quotes, word.strip('"'))
+    if activated:
         return
-    setting = re.compile(rf"(?<![\w{{]){name}={_VALUE}")
-    # The list has to be complete by then.
-    settings = (
-        i
-        for i, line in enumerate(script)
-        if archs and setting.search(line.text) and not builds(line)
-    )
-    after = script[max(settings, default=-1) + 1 :]
-    covered: list[tuple[int, ...]] = []
-    for line in list(filter(builds, after)) or filter(builds, script):
-        if not any(line.scope[: len(scope)] == scope for scope in covered):
-            covered.append(line.scope)
-            own = setting.search(line.text) if archs else None
-            command = f'source "${{RECIPE_DIR}}/{ACTIVATION}" {own[1] if own else word}'
-            yield line.file, _before(recipe, line, command)
+
+    # The arch list has to be complete before the toolchain is activated.
+    assignment = re.compile(rf"(?<![\w{{]){name}={_VALUE}")
+    first_candidate = 0
+    for index, line in enumerate(script):
+        if archs and assignment.search(line.text) and not builds(line):
+            first_candidate = index + 1
+    build_lines = [line for line in script[first_candidate:] if builds(line)]
+    covered_scopes: list[tuple[int, ...]] = []
+    for line in build_lines or filter(builds, script):
+        if any(line.scope[: len(scope)] == scope for scope in covered_scopes):
+            continue
+        covered_scopes.append(line.scope)
+        inline_list = assignment.search(line.text) if archs else None
+        command = f"{activation} {inline_list[1] if inline_list else word}"
+        yield line.file, _before(recipe, line, command)

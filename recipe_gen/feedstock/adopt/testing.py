@@ -1,19 +1,19 @@
-"""Adds the op test to each output that nvcc has a part in."""
+"""Adds the op test, and what it requires, to each output that nvcc has a part in."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ruamel.yaml.nodes import SequenceNode
 
 from recipe_gen.errors import InputError
 from recipe_gen.feedstock.adopt.document import ON_CUDA, Insertion, Recipe, child, items, pairs
+from recipe_gen.feedstock.adopt.spelling import Spelling
 from recipe_gen.model.requirements import ANY_PYTHON
 from recipe_gen.model.runtime_use import UNPACKERS
 from recipe_gen.runtime.op_test.expectations import record_path
 
 NVCC = re.compile(r"""compiler\( *["']cuda["'] *\)""")
-_COMMAND = "python -B recipe_gen_runtime test-installed"
 
 
 def _name(recipe: Recipe, package: Any) -> str:
@@ -52,41 +52,44 @@ def _new_section(recipe: Recipe, package: Any, lines: list[str]) -> Insertion:
     file, column = recipe.file, package.value[0][0].start_mark.column
     later = (key for key, _ in package.value[1:] if key.value in ("outputs", "about", "extra"))
     if key := next(later, None):
-        return file.lines_after(
-            file.line_start(key.start_mark.index) - 1, lines + [""] * (column == 0), column
-        )
+        if column == 0:  # a top section ends with an empty line
+            lines = [*lines, ""]
+        return file.lines_after(file.line_start(key.start_mark.index) - 1, lines, column)
     body = re.sub(r"(\n[ \t]*(#.*|\{%.*)?\r?|[ -]*)*\Z", "", recipe.source_of(package))
     return file.lines_after(package.start_mark.index + len(body) - 1, lines, column)
 
 
-def _for_v1(recipe: Recipe, package: Any, command: str, needs: list[str]) -> Iterator[Insertion]:
-    test = [
-        f"- if: {ON_CUDA}",
-        "  then:",
-        "    files:",
-        "      recipe:",
-        "        - recipe_gen_runtime/",
-        "    requirements:",
-        "      run:",
-        *(f"        - {name}" for name in needs),
-        "    script:",
-        f"      - {command}",
-    ]
+def _for_v1(
+    recipe: Recipe, package: Any, command: str, needs: list[str], files: Sequence[str]
+) -> Iterator[Insertion]:
+    test = [f"- if: {ON_CUDA}", "  then:"]
+    if files:
+        test += ["    files:", "      recipe:", *(f"        - {name}" for name in files)]
+    test += ["    requirements:", "      run:", *(f"        - {name}" for name in needs)]
+    test += ["    script:", f"      - {command}"]
     if pairs(package, "tests"):
         yield _to_list(recipe, package, "tests", test)
     else:
         yield _new_section(recipe, package, ["tests:", *(f"  {line}" for line in test)])
 
 
-def _for_meta(recipe: Recipe, package: Any, command: str, needs: list[str]) -> Iterator[Insertion]:
-    wanted = {"files": ["recipe_gen_runtime/"], "requires": needs, "commands": [command]}
-    lines = {key: [f"- {item}  # [{ON_CUDA}]" for item in own] for key, own in wanted.items()}
-    if (test := child(package, "test")) is not None and test.value:
-        yield from (_to_list(recipe, test, key, own) for key, own in lines.items())
+def _for_meta(
+    recipe: Recipe, package: Any, command: str, needs: list[str], files: Sequence[str]
+) -> Iterator[Insertion]:
+    entries = {"files": files, "requires": needs, "commands": [command]}
+    lists = {
+        key: [f"- {entry}  # [{ON_CUDA}]" for entry in values]
+        for key, values in entries.items()
+        if values
+    }
+    test = child(package, "test")
+    if test is not None and test.value:
+        for key, lines in lists.items():
+            yield _to_list(recipe, test, key, lines)
         return
-    body = [
-        t for key, own in lines.items() for t in (f"  {key}:", *(f"    {line}" for line in own))
-    ]
+    body = []
+    for key, lines in lists.items():
+        body += [f"  {key}:", *(f"    {line}" for line in lines)]
     if test is None:
         yield _new_section(recipe, package, ["test:", *body])
     else:
@@ -97,28 +100,48 @@ def _for_meta(recipe: Recipe, package: Any, command: str, needs: list[str]) -> I
 def _record(recipe: Recipe, package: Any) -> Iterator[Insertion]:
     """An output that lists its files has to list the build's record of its archs too."""
     table = child(package, "build") if recipe.is_v1 else package
-    table, key = (
-        (child(table, "files"), "include") if child(table, "files", "include") else (table, "files")
-    )
-    pattern = record_path("*")
+    key = "files"
+    if child(table, "files", "include"):
+        table, key = child(table, "files"), "include"
     if isinstance(child(table, key), SequenceNode):
-        yield _to_list(
-            recipe, table, key, [f"- {pattern}" + f"  # [{ON_CUDA}]" * (not recipe.is_v1)]
-        )
+        selector = "" if recipe.is_v1 else f"  # [{ON_CUDA}]"
+        yield _to_list(recipe, table, key, [f"- {record_path('*')}{selector}"])
 
 
-def insertions(recipe: Recipe, has_archs: bool) -> Iterator[Insertion]:
-    packages = [p for p in recipe.packages() if _name(recipe, p) and _is_compiled(recipe, p)] or [
-        recipe.root
-    ]
+def _requires_python(recipe: Recipe, package: Any) -> bool:
+    requirements = items(child(package, "requirements", "run"))
+    return any(re.match(r"python(?![\w-])", recipe.source_of(item)) for item in requirements)
+
+
+def insertions(recipe: Recipe, has_archs: bool, spelling: Spelling) -> Iterator[Insertion]:
+    compiled = [p for p in recipe.packages() if _name(recipe, p) and _is_compiled(recipe, p)]
+    packages = compiled or [recipe.root]
     names = " ".join(dict.fromkeys(_name(recipe, package) for package in packages))
+    add_test = _for_v1 if recipe.is_v1 else _for_meta
     for package in packages:
-        if _COMMAND in recipe.source_of(package):
+        if spelling.test_command in recipe.source_of(package):
             continue
-        needs = (recipe.source_of(item) for item in items(child(package, "requirements", "run")))
-        needs_python = not any(re.match(r"python(?![\w-])", need) for need in needs)
-        yield from (_for_v1 if recipe.is_v1 else _for_meta)(
-            recipe, package, f"{_COMMAND} {names}", [*[ANY_PYTHON] * needs_python, *UNPACKERS]
-        )
+        needs = [*UNPACKERS, *spelling.requirements]
+        if not _requires_python(recipe, package):
+            needs.insert(0, ANY_PYTHON)
+        command = f"{spelling.test_command} {names}"
+        yield from add_test(recipe, package, command, needs, spelling.test_files)
         if has_archs and package is packages[0]:
             yield from _record(recipe, package)
+
+
+def build_requirements(recipe: Recipe, spelling: Spelling) -> Iterator[Insertion]:
+    """The runtime's package, in each list of build requirements that has nvcc."""
+    builds = [recipe.root, child(recipe.root, "cache"), *items(child(recipe.root, "outputs"))]
+    for build in builds:
+        tools = child(build, "requirements", "build")
+        if tools is None or not NVCC.search(recipe.source_of(tools)):
+            continue
+        for requirement in spelling.requirements:
+            if requirement.split()[0] in recipe.source_of(tools):
+                continue
+            if recipe.is_v1:
+                lines = [f"- if: {ON_CUDA}", f"  then: {requirement}"]
+            else:
+                lines = [f"- {requirement}  # [{ON_CUDA}]"]
+            yield _to_list(recipe, child(build, "requirements"), "build", lines)

@@ -77,8 +77,12 @@ def _needs(
     return needs
 
 
+def default_text(tool: str) -> str:
+    return f"conda_build_tool: {tool}\n{_START}"
+
+
 def text(plan: Plan, tool: str, current: str | None) -> str:
-    start = f"conda_build_tool: {tool}\n{_START}" if current is None else current
+    start = default_text(tool) if current is None else current
     config = _load(start)
     if not (needs := _needs(plan, tool, config, is_generated(start))):
         return start

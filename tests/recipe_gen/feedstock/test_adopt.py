@@ -3,11 +3,13 @@
 import codecs
 import json
 import re
+import shutil
+import tarfile
 
 import pytest
 
 from feedstocks import handwritten, lint, rendered
-from support import TINY, build_tiny, edit, run, run_in, runtime_command, snapshot
+from support import ROOT, TINY, build_tiny, edit, run, run_in, runtime_command, snapshot
 
 FORMS = pytest.mark.parametrize("form", ["meta", "v1"])
 ACTIVATE = 'source "${RECIPE_DIR}/recipe_gen_runtime/activate.sh"'
@@ -20,11 +22,11 @@ def only_inserts(old, new):
 
 @pytest.fixture
 def adopt(cli):
-    def call(recipe):
+    def call(recipe, *flags):
         folder = recipe.parent.parent
         before = snapshot(folder)
         assert (cli("adopt", folder, "--check")[0], snapshot(folder)) == (1, before)
-        code, out, error = cli("adopt", folder)
+        code, out, error = cli("adopt", folder, *flags)
         assert code == 0, error
         after = snapshot(folder)
         assert all(only_inserts(content, after[name]) for name, content in before.items())
@@ -53,6 +55,33 @@ def test_a_sound_recipe_gets_a_few_lines_and_no_fault(adopt, tmp_path, form):
         "SC2154",
         recipe.with_name("recipe_gen_runtime") / "activate.sh",
     )
+
+
+@FORMS
+def test_a_recipe_may_require_the_runtime_and_hold_none_of_it(
+    adopt, cli, tmp_path, monkeypatch, form
+):
+    monkeypatch.setenv("SHELLCHECK_OPTS", "-e SC1091")  # activate.sh is in another package
+    recipe = handwritten(tmp_path / "tiny", form)
+    adopt(recipe, "--runtime", "required")
+    names = {path.name for path in recipe.parent.iterdir()}
+    assert names == {recipe.name, "build.sh", "runtime.json", "last-adopt.json"}
+    (package,) = rendered(tmp_path / "tiny")
+    assert any(spec.startswith("recipe-gen-runtime >") for spec in package["build"])
+    lint(tmp_path / "tiny")
+    code, _, error = cli("adopt", recipe, "--runtime", "carried")
+    assert (code, "adopted with the runtime required" in error) == (2, True)
+
+
+@FORMS
+def test_a_recipe_that_an_earlier_release_adopted_becomes_what_a_new_one_is(cli, tmp_path, form):
+    with tarfile.open(ROOT / "tests/recipe_gen/data/adopted_9724d9b.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    fresh = handwritten(tmp_path / "fresh", form).parent
+    for folder in (tmp_path / form, fresh):
+        assert cli("adopt", folder)[0] == 0
+    shutil.rmtree(tmp_path / form / "recipe-gen-backup")
+    assert snapshot(tmp_path / form) == snapshot(fresh)
 
 
 @FORMS
