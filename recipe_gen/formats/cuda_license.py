@@ -14,12 +14,14 @@ FOLDER = "nvidia-licenses"
 def license_files(plan: Plan, output: Output | None = None) -> list[Entry]:
     """Those of one output, or of every output that holds compiled files."""
     files = [Entry(name) for name in plan.manifest.package.license_files]
-    if plan.has_cuda and not (output and output.is_metapackage):
+    has_compiled_files = output is None or not output.is_metapackage
+    if plan.has_cuda and has_compiled_files:
         files.append(Entry(f"{FOLDER}/", CUDA))
     return files
 
 
 def bash_lines(plan: Plan) -> list[str]:
+    """Copies the licence. In the CPU variant no record matches, so nothing is copied."""
     toolkits = [variant.toolkit for variant in plan.variants.values() if variant.toolkit]
     records = []
     if any(not toolkit.needs_image for toolkit in toolkits):
@@ -41,6 +43,7 @@ def bash_lines(plan: Plan) -> list[str]:
 
 
 def batch_line(python: str) -> str:
+    """As `bash_lines`, for cmd. `python` is the command that runs Python."""
     code = (
         "import json, shutil, sys; "
         "cached = json.load(open(sys.argv[1], 'rb'))['extracted_package_dir']; "

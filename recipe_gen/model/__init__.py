@@ -1,1 +1,1 @@
-"""The manifest as written, and the toolkits' facts -> variants -> the plan, as resolved."""
+"""Resolves a manifest into the variants to build, and those into a plan for a format to write."""

@@ -1,14 +1,32 @@
-"""The condition that an entry holds under. Each format spells it for its own builder."""
+"""The manifest's conditions, such as `linux and cuda >= 12`, as trees.
+
+The constructors simplify as they go, so a condition that is decided equals ALWAYS or NEVER. Each
+format spells conditions for its own builder.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 MAX_LENGTH = 200
-Release = tuple[int, int]
-Span = tuple[Release, Release]  # from the first up to, and not including, the second
-NEVER_RELEASED = (1000, 0)
+
+Release = tuple[int, int]  # major and minor
+NO_LOWER_BOUND: Release = (0, 0)
+NO_UPPER_BOUND: Release = (1000, 0)
+
+
+class Span(NamedTuple):
+    """The releases from `first` up to, but not including, `end`."""
+
+    first: Release
+    end: Release
+
+    def includes(self, other: "Span") -> bool:
+        return self.first <= other.first and other.end <= self.end
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.first < other.end and other.first < self.end
 
 
 class Term(NamedTuple):
@@ -19,69 +37,129 @@ class Term(NamedTuple):
     value: str = ""
 
     @property
+    def is_word(self) -> bool:
+        return not self.operator
+
+    @property
+    def compares_variant_key(self) -> bool:
+        """Whether it compares a key of the builder's variant files with text."""
+        return not self.is_word and self.subject not in _VERSION_PATTERNS
+
+    @property
     def span(self) -> Span:
-        """The releases for which a comparison of versions holds."""
+        """The releases for which a comparison of versions holds. "12" stands for every 12.x."""
         major, _, minor = self.value.partition(".")
-        first = (int(major), int(minor or 0))
-        after = (first[0], first[1] + 1) if minor else (first[0] + 1, 0)
+        if minor:
+            first, end = (int(major), int(minor)), (int(major), int(minor) + 1)
+        else:
+            first, end = (int(major), 0), (int(major) + 1, 0)
         return {
-            "==": (first, after),
-            ">=": (first, NEVER_RELEASED),
-            ">": (after, NEVER_RELEASED),
-            "<": ((0, 0), first),
-            "<=": ((0, 0), after),
+            "==": Span(first, end),
+            ">=": Span(first, NO_UPPER_BOUND),
+            ">": Span(end, NO_UPPER_BOUND),
+            "<": Span(NO_LOWER_BOUND, first),
+            "<=": Span(NO_LOWER_BOUND, end),
         }[self.operator]
 
 
-class Join(NamedTuple):
-    word: str  # and, or, not
+class Compound(NamedTuple):
+    """Conditions under a logical operator. `not` has exactly one part."""
+
+    operator: Literal["and", "or", "not"]
     parts: tuple["Condition", ...]
 
 
-Condition = Term | Join
-ALWAYS, NEVER = Join("and", ()), Join("or", ())
-_OF_PLATFORMS = ("linux", "osx", "win", "unix", "x86_64", "aarch64", "arm64")
-WORDS = ("cpu", "cuda", "rocm", *_OF_PLATFORMS, "cross", "jetson")
-WIN, UNIX = Term("win"), Term("unix")
-CPU, CUDA, LINUX, OSX, CROSS, JETSON = map(Term, ("cpu", "cuda", "linux", "osx", "cross", "jetson"))
+Condition = Term | Compound
+
+ALWAYS = Compound("and", ())
+NEVER = Compound("or", ())
+
+CPU = Term("cpu")
+CUDA = Term("cuda")
+ROCM = Term("rocm")
+LINUX = Term("linux")
+WIN = Term("win")
+UNIX = Term("unix")
+CROSS = Term("cross")
+JETSON = Term("jetson")
+
+PLATFORMS = ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64")
+_PLATFORM_WORDS = ("linux", "osx", "win", "unix", "x86_64", "aarch64", "arm64")
+WORDS = ("cpu", "cuda", "rocm", *_PLATFORM_WORDS, "cross", "jetson")
+
+_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _TOKEN = re.compile(r"""[=!<>]=|"[^"]*"|'[^']*'|[\w.-]+|\S""", re.ASCII)
-_VERSIONS = {"cuda": r"1\d(\.\d{1,2})?", "python": r"3\.\d{1,2}"}
+_VERSION_PATTERNS = {"cuda": r"1\d(\.\d{1,2})?", "python": r"3\.\d{1,2}"}
 
 
 @dataclass(frozen=True)
 class Entry:
-    value: Any
+    """An item of a list, and the condition under which the list has it."""
+
+    value: Any  # a str, or in the lists that allow them, a Jinja or an Expand
     when: Condition = ALWAYS
 
 
-def _joined(word: str, parts: tuple[Condition, ...]) -> Condition:
-    flat: list[Condition] = []
+def _combined(operator: Literal["and", "or"], parts: tuple[Condition, ...]) -> Condition:
+    flattened: list[Condition] = []
     for part in parts:
-        flat += part.parts if isinstance(part, Join) and part.word == word else [part]
-    unique = tuple(dict.fromkeys(flat))
-    if (decisive := NEVER if word == "and" else ALWAYS) in unique:
+        if isinstance(part, Compound) and part.operator == operator:
+            flattened += part.parts
+        else:
+            flattened.append(part)
+    distinct = tuple(dict.fromkeys(flattened))
+
+    decisive = NEVER if operator == "and" else ALWAYS
+    if decisive in distinct:
         return decisive
-    return unique[0] if len(unique) == 1 else Join(word, unique)
+    if len(distinct) == 1:
+        return distinct[0]
+    return Compound(operator, distinct)
 
 
 def all_of(*parts: Condition) -> Condition:
-    return _joined("and", parts)
+    return _combined("and", parts)
 
 
 def any_of(*parts: Condition) -> Condition:
-    return _joined("or", parts)
+    return _combined("or", parts)
 
 
-def negated(part: Condition) -> Condition:
-    if isinstance(part, Join) and part.word == "not":
-        return part.parts[0]
-    opposites: dict[Condition, Condition] = {ALWAYS: NEVER, NEVER: ALWAYS}
-    return opposites.get(part, Join("not", (part,)))
+def negated(condition: Condition) -> Condition:
+    if condition == ALWAYS:
+        return NEVER
+    if condition == NEVER:
+        return ALWAYS
+    if isinstance(condition, Compound) and condition.operator == "not":
+        return condition.parts[0]
+    return Compound("not", (condition,))
+
+
+def constant(holds: bool) -> Condition:
+    return ALWAYS if holds else NEVER
+
+
+def system_of(platform: str) -> str:
+    """linux, osx or win."""
+    return platform.partition("-")[0]
+
+
+def _machine_of(platform: str) -> str:
+    machine = platform.partition("-")[2]
+    return "x86_64" if machine == "64" else machine
+
+
+def platform_words(platform: str) -> set[str]:
+    """The words that hold on a platform, such as linux, unix and x86_64."""
+    words = {system_of(platform), _machine_of(platform)}
+    if "win" not in words:
+        words.add("unix")
+    return words
 
 
 def on(platform: str) -> Condition:
-    system, _, machine = platform.partition("-")
-    return all_of(Term(system), Term("x86_64" if machine == "64" else machine))
+    """The condition that holds on this platform alone."""
+    return all_of(Term(system_of(platform)), Term(_machine_of(platform)))
 
 
 def terms(condition: Condition) -> Iterator[Term]:
@@ -92,77 +170,117 @@ def terms(condition: Condition) -> Iterator[Term]:
             yield from terms(part)
 
 
-def rewritten(condition: Condition, change: Callable[[Term], Condition]) -> Condition:
-    """With each term changed, and whatever that settles left out."""
+def rewritten(condition: Condition, replace: Callable[[Term], Condition]) -> Condition:
+    """Replaces each term, and simplifies the result."""
     if isinstance(condition, Term):
-        return change(condition)
-    parts = tuple(rewritten(part, change) for part in condition.parts)
-    return negated(parts[0]) if condition.word == "not" else _joined(condition.word, parts)
+        return replace(condition)
+    parts = tuple(rewritten(part, replace) for part in condition.parts)
+    if condition.operator == "not":
+        return negated(parts[0])
+    return _combined(condition.operator, parts)
 
 
-def on_system(condition: Condition, is_windows: bool) -> Condition:
-    """What is left of it on win-64, or on every other platform."""
+def assuming_windows(condition: Condition) -> Condition:
+    """What is left to decide on win-64."""
 
-    def settled(term: Term) -> Condition:
-        if is_windows and term.subject in _OF_PLATFORMS and not term.operator:
-            return ALWAYS if term.subject in ("win", "x86_64") else NEVER
-        return NEVER if term == WIN else ALWAYS if term == UNIX else term
+    def decide(term: Term) -> Condition:
+        if term.is_word and term.subject in _PLATFORM_WORDS:
+            return constant(term.subject in platform_words("win-64"))
+        return term
 
-    return rewritten(condition, settled)
+    return rewritten(condition, decide)
 
 
-def _comparison(subject: str, operator: str, value: str) -> Condition:
-    if (pattern := _VERSIONS.get(subject.lower())) is None:
-        is_key = re.fullmatch(r"[A-Za-z_]\w*", subject) and operator in ("==", "!=")
-        if not (is_key and re.fullmatch(r"""(["'])[\w .+-]*\1""", value, re.ASCII)):
-            raise ValueError('compare a variant key with plain text, as in blas_impl == "mkl"')
-        equal = Term(subject, "==", value[1:-1])
-        return equal if operator == "==" else negated(equal)
-    subject, value = subject.lower(), value.strip("\"'")
-    if not re.fullmatch(pattern, value, re.ASCII):
-        raise ValueError(f"{value!r} is no version of {subject}. Expected one like 13 or 3.12")
+def assuming_unix(condition: Condition) -> Condition:
+    """What is left to decide on every platform but win-64."""
+    decided = {WIN: NEVER, UNIX: ALWAYS}
+    return rewritten(condition, lambda term: decided.get(term, term))
+
+
+def _version_comparison(subject: str, operator: str, token: str) -> Condition:
+    version = token.strip("\"'")
+    if not re.fullmatch(_VERSION_PATTERNS[subject], version, re.ASCII):
+        raise ValueError(f"{version!r} is no version of {subject}. Expected one like 13 or 3.12")
     if operator == "!=":
-        return any_of(Term(subject, "<", value), Term(subject, ">", value))
-    return Term(subject, operator, value)
+        # Not the negation of ==, which would also hold in the CPU variant.
+        return any_of(Term(subject, "<", version), Term(subject, ">", version))
+    return Term(subject, operator, version)
 
 
-def _operand(tokens: list[str]) -> Condition:
-    token = tokens.pop(0)
-    word = token.lower()
-    if word == "not":
-        return negated(_operand(tokens))
-    if word == "(":
-        inner = _chain(tokens, "or")
-        if tokens.pop(0) != ")":
-            raise ValueError("a bracket is not closed")
-        return inner
-    if tokens and tokens[0] in ("==", "!=", "<", "<=", ">", ">="):
-        return _comparison(token, tokens.pop(0), tokens.pop(0))
-    if word in ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64"):
-        return on(word)
-    if word not in WORDS:
+def _key_comparison(key: str, operator: str, token: str) -> Condition:
+    is_key = re.fullmatch(r"[A-Za-z_]\w*", key)
+    is_quoted_text = re.fullmatch(r"""(["'])[\w .+-]*\1""", token, re.ASCII)
+    if not (is_key and operator in ("==", "!=") and is_quoted_text):
+        raise ValueError('compare a variant key with plain text, as in blas_impl == "mkl"')
+    is_equal = Term(key, "==", token[1:-1])
+    return is_equal if operator == "==" else negated(is_equal)
+
+
+class _Parser:
+    """Recursive descent. `not` binds tightest, then `and`, then `or`."""
+
+    def __init__(self, text: str) -> None:
+        self._tokens: list[str] = _TOKEN.findall(text)
+
+    def parse(self) -> Condition:
+        condition = self._disjunction()
+        if self._tokens:
+            raise ValueError(f"expected `and` or `or` before {self._tokens[0]!r}")
+        return condition
+
+    def _take(self) -> str:
+        if not self._tokens:
+            raise ValueError("it ends too early")
+        return self._tokens.pop(0)
+
+    def _take_if(self, keyword: str) -> bool:
+        is_next = bool(self._tokens) and self._tokens[0].lower() == keyword
+        if is_next:
+            self._take()
+        return is_next
+
+    def _disjunction(self) -> Condition:
+        parts = [self._conjunction()]
+        while self._take_if("or"):
+            parts.append(self._conjunction())
+        return any_of(*parts)
+
+    def _conjunction(self) -> Condition:
+        parts = [self._operand()]
+        while self._take_if("and"):
+            parts.append(self._operand())
+        return all_of(*parts)
+
+    def _operand(self) -> Condition:
+        if self._take_if("not"):
+            return negated(self._operand())
+        if self._take_if("("):
+            inner = self._disjunction()
+            if self._take() != ")":
+                raise ValueError("a bracket is not closed")
+            return inner
+        return self._term()
+
+    def _term(self) -> Condition:
+        token = self._take()
+        word = token.lower()
+        if self._tokens and self._tokens[0] in _COMPARISONS:
+            operator, value = self._take(), self._take()
+            if word in _VERSION_PATTERNS:
+                return _version_comparison(word, operator, value)
+            return _key_comparison(token, operator, value)
+        if word in PLATFORMS:
+            return on(word)
+        if word in WORDS:
+            return Term(word)
         raise ValueError(f"{token!r} is not one of {', '.join(WORDS)}, a platform or a comparison")
-    return Term(word)
-
-
-def _chain(tokens: list[str], word: str) -> Condition:
-    parts = []
-    while True:
-        parts.append(_chain(tokens, "and") if word == "or" else _operand(tokens))
-        if not tokens or tokens[0].lower() != word:
-            return _joined(word, tuple(parts))
-        tokens.pop(0)
 
 
 def parse(text: object) -> Condition:
+    """The message of its ValueError follows the name of the key that holds the text."""
     if not isinstance(text, str) or len(text) > MAX_LENGTH:
         raise ValueError(f"is not a condition of at most {MAX_LENGTH} characters, in quotes")
-    tokens = _TOKEN.findall(text)
     try:
-        condition = _chain(tokens, "or")
-        if tokens:
-            raise ValueError(f"expected `and` or `or` before {tokens[0]!r}")
-    except (IndexError, ValueError) as error:
-        reason = "it ends too early" if isinstance(error, IndexError) else error
-        raise ValueError(f"is {text!r}, which is not a condition: {reason}.") from None
-    return condition
+        return _Parser(text).parse()
+    except ValueError as error:
+        raise ValueError(f"is {text!r}, which is not a condition: {error}.") from None

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from recipe_gen.model import choices, toolkits
+from recipe_gen.model import toolkits, variant_conditions
 from recipe_gen.model.conditions import Entry
-from recipe_gen.model.entries import Jinja
+from recipe_gen.model.entries import Jinja, placeholder
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.variant import Variant
 
@@ -23,17 +23,18 @@ def key_value(manifest: Manifest, variants: Sequence[Variant]) -> str | None:
     """
     if not manifest.matrix.cuda_arch:
         return None
-    return max(filter(None, map(_version, variants)), key=toolkits.release, default=None)
+    versions = [version for variant in variants if (version := _version(variant))]
+    return max(versions, key=toolkits.release, default=None)
 
 
 def host_requirements(manifest: Manifest, variants: Sequence[Variant]) -> list[Entry]:
-    newest = key_value(manifest, variants)
-    if newest is None:
+    version_in_key = key_value(manifest, variants)
+    if version_in_key is None:
         return []
     requirements = []
-    for entry in choices.grouped(variants, _version):
-        if entry.value == newest:
-            requirements.append(Entry(Jinja(f"cuda-arch {{{{ {KEY} }}}}"), entry.when))
+    for version, when in variant_conditions.by_value(variants, _version).items():
+        if version == version_in_key:
+            requirements.append(Entry(Jinja(f"cuda-arch {placeholder(KEY)}"), when))
         else:
-            requirements.append(Entry(f"cuda-arch {entry.value}.*", entry.when))
+            requirements.append(Entry(f"cuda-arch {version}.*", when))
     return requirements

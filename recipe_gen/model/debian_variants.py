@@ -1,14 +1,11 @@
 """The variants of a debian/ folder. A release of Debian has one CUDA toolkit, and it has ROCm."""
 
 import dataclasses
-import re
 
 from recipe_gen.errors import InputError
-from recipe_gen.model import matrix, toolkits
+from recipe_gen.model import archs, matrix, toolkits
 from recipe_gen.model.manifest import Manifest
 from recipe_gen.model.variant import Variant
-
-_AMD_ARCH = re.compile(r"gfx[^\s,;]*", re.IGNORECASE)
 
 
 def _with_debians_cuda(manifest: Manifest, flags: matrix.Flags) -> matrix.Flags:
@@ -22,11 +19,10 @@ def _with_debians_cuda(manifest: Manifest, flags: matrix.Flags) -> matrix.Flags:
 
 def _with_amd_archs_apart(flags: matrix.Flags) -> matrix.Flags:
     """--arch may name NVIDIA's and AMD's archs in one list."""
-    amd_archs = _AMD_ARCH.findall(flags.archs or "")
+    nvidia_archs, amd_archs = archs.split_by_vendor(flags.archs or "")
     if not amd_archs:
         return flags
-    nvidia_archs = _AMD_ARCH.sub("", flags.archs or "").strip(" ,;")
-    return flags._replace(archs=nvidia_archs or None, rocm_archs=" ".join(amd_archs))
+    return flags._replace(archs=nvidia_archs or None, rocm_archs=amd_archs)
 
 
 def _with_one_platform(manifest: Manifest, flags: matrix.Flags) -> matrix.Flags:
@@ -47,7 +43,7 @@ def resolve(manifest: Manifest, flags: matrix.Flags) -> list[Variant]:
         update={"matrix": manifest.matrix.model_copy(update={"jetson": False})}
     )
     variants = [
-        matrix.configured(manifest, dataclasses.replace(variant, follows_torch=False))
+        matrix.with_env_and_modules(manifest, dataclasses.replace(variant, follows_torch=False))
         for variant in matrix.cpu_and_cuda(without_jetson, flags)
     ]
     cpu = [variant for variant in variants if variant.backend == "cpu"]

@@ -1,31 +1,43 @@
 """Changes values in a manifest's text, and leaves its comments and layout as they are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
+
+from recipe_gen.model import loading
+
+# A key that is absent is not added only to state its default.
+_DEFAULTS = {"build-number": 0}
+
+
+def _update(table: MutableMapping[str, object], values: Mapping[str, object]) -> None:
+    """Leaves a value that is already right alone, and so in the user's spelling."""
+    for key, value in values.items():
+        if table.get(key, _DEFAULTS.get(key)) != value:
+            table[key] = value
 
 
 def edited(
     text: str,
-    package: Mapping[str, Any],
+    package: Mapping[str, object],
     sources: Mapping[int, Mapping[str, str]],
-    matrix: Mapping[str, Any] | None = None,
+    matrix: Mapping[str, object] | None = None,
 ) -> str:
-    """Sets keys in [package], in the sources with these numbers, and in [matrix]."""
-    import tomlkit  # which a render that has nothing to change need not wait for
+    """Sets keys in [package], in the sources with these indexes, and in [matrix]."""
+    import tomlkit  # slow to import, and most renders edit nothing
 
-    bare = text.removeprefix("\ufeff")
-    has_crlf = "\r\n" in bare
-    document: Any = tomlkit.parse(bare.replace("\r\n", "\n"))
-    given = document["source"] if isinstance(document["source"], list) else [document["source"]]
-    changes = [
-        (document["package"], package),
-        *((given[n], values) for n, values in sources.items()),
-    ]
+    document: Any = tomlkit.parse(loading.normalized(text))
+    _update(document["package"], package)
+    source_tables = document["source"]
+    if not isinstance(source_tables, list):
+        source_tables = [source_tables]
+    for index, values in sources.items():
+        _update(source_tables[index], values)
     if matrix:
-        changes.append((document.setdefault("matrix", tomlkit.table()), matrix))
-    for table, values in changes:
-        for key, value in values.items():
-            if table.get(key, 0 if key == "build-number" else None) != value:
-                table[key] = value
+        _update(document.setdefault("matrix", tomlkit.table()), matrix)
+
     result = tomlkit.dumps(document)
-    return text.removesuffix(bare) + (result.replace("\n", "\r\n") if has_crlf else result)
+    if "\r\n" in text:
+        result = result.replace("\n", "\r\n")
+    if text.startswith(loading.BOM):
+        result = loading.BOM + result
+    return result

@@ -1,10 +1,10 @@
-"""What a variant's build is told: its variables, and the settings of the forced toolchain."""
+"""A variant's environment variables, and its settings for the forced toolchain."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from recipe_gen.model import toolkits, windows
-from recipe_gen.model.conditions import ALWAYS, NEVER, Entry
+from recipe_gen.model.conditions import ALWAYS, Entry
 from recipe_gen.model.entries import Expand
 from recipe_gen.model.manifest import Floors, Module, Switches
 from recipe_gen.model.toolkits import release
@@ -13,49 +13,87 @@ from recipe_gen.runtime.toolchain.context import linkage_flags
 
 
 def arch_lists(switches: Switches, variant: Variant) -> dict[str, str]:
-    if amd := variant.amd_archs:
-        lists = dict.fromkeys(("AMDGPU_TARGETS", "GPU_TARGETS", "PYTORCH_ROCM_ARCH"), ";".join(amd))
-        # hipcc itself reads the last two, and without them asks the machine.
-        return lists | {"HCC_AMDGPU_TARGET": ",".join(amd), "HIP_PLATFORM": "amd"}
-    return variant.archs.variables(switches.arch_lists) if variant.archs else {}
+    """The variables that tell a build which GPUs to compile for."""
+    if variant.amd_archs:
+        amd_list = ";".join(variant.amd_archs)
+        return {
+            "AMDGPU_TARGETS": amd_list,
+            "GPU_TARGETS": amd_list,
+            "PYTORCH_ROCM_ARCH": amd_list,
+            # hipcc itself reads these two, and without them asks the machine.
+            "HCC_AMDGPU_TARGET": ",".join(variant.amd_archs),
+            "HIP_PLATFORM": "amd",
+        }
+    if variant.archs:
+        return variant.archs.variables(switches.arch_lists)
+    return {}
 
 
 def shared(switches: Switches) -> dict[str, str]:
-    """The variables that are the same in every variant."""
-    only = {name: entries[0] for name, entries in switches.all.items() if len(entries) == 1}
-    return {n: e.value for n, e in only.items() if e.when == ALWAYS and isinstance(e.value, str)}
+    """The switches that are the same plain text in every variant."""
+    values = {}
+    for name, entries in switches.all.items():
+        if len(entries) == 1 and entries[0].when == ALWAYS and isinstance(entries[0].value, str):
+            values[name] = entries[0].value
+    return values
+
+
+def _unshared(switches: Switches, variant: Variant) -> list[tuple[str, list[Entry]]]:
+    """Those of `switches.all` that vary, and then those of the variant's backend."""
+    shared_names = shared(switches).keys()
+    varying = [
+        (name, entries) for name, entries in switches.all.items() if name not in shared_names
+    ]
+    by_backend = {"cpu": switches.cpu, "cuda": switches.cuda, "rocm": switches.rocm}
+    return [*varying, *by_backend[variant.backend].items()]
 
 
 def variables(switches: Switches, variant: Variant) -> tuple[tuple[str, Entry], ...]:
-    """The rest, in order. The arch lists come first, so that a switch can be made of them."""
-    lists, common = arch_lists(switches, variant), shared(switches)
-    found = [] if variant.follows_torch else [(n, Entry(value)) for n, value in lists.items()]
-    varying = [(name, entries) for name, entries in switches.all.items() if name not in common]
-    for name, entries in [*varying, *getattr(switches, variant.backend).items()]:
-        for entry in entries if name not in lists else ():
-            value = (
-                entry.value._replace(own=name) if isinstance(entry.value, Expand) else entry.value
-            )
-            if (when := variant.remainder(entry.when)) != NEVER:
-                found.append((name, Entry(value, when)))
-    return tuple(found)
+    """What a variant exports after the `shared` switches, in order.
+
+    The arch lists come first, so that a switch can refer to them. No switch overrides one.
+    """
+    lists = arch_lists(switches, variant)
+    exports = []
+    if not variant.follows_torch:
+        exports += [(name, Entry(value)) for name, value in lists.items()]
+    for name, entries in _unshared(switches, variant):
+        if name in lists:
+            continue
+        for entry in entries:
+            value = entry.value
+            if isinstance(value, Expand):
+                value = value._replace(assigned_to=name)
+            if variant.may_hold(entry.when):
+                exports.append((name, Entry(value, variant.remainder(entry.when))))
+    return tuple(exports)
 
 
 def keeps_floor(floors: Floors, modules: Sequence[Module]) -> bool:
-    """Whether a file's own flags may raise its floor. A floor in the manifest settles it."""
+    """Whether the forced toolchain respects a minimum arch that a source file's flags imply.
+
+    `floors.arch` overrides those, unless some module is declared to have archs of its own.
+    """
     return floors.arch is None or any(module.mixed_archs or module.archs for module in modules)
+
+
+def _torch_standards() -> list[list[int]]:
+    """[major, minor, standard] for the first torch release that needs each C++ standard."""
+    first_releases: dict[int, tuple[int, int]] = {}
+    for torch in toolkits.torches():
+        first_releases.setdefault(int(torch.standard), release(torch.version))
+    return [[major, minor, standard] for standard, (major, minor) in first_releases.items()]
 
 
 def forcing(
     parts: Sequence[str], switches: Switches, variant: Variant, keep_floor: bool
 ) -> dict[str, Any]:
     """The settings that recipe_gen.runtime.toolchain reads."""
-    cuda, archs = variant.key if variant.toolkit else None, variant.archs
-    standards: dict[int, tuple[int, int]] = {}
-    for torch in toolkits.torches():
-        standards.setdefault(int(torch.standard), release(torch.version))
+    cuda = variant.toolkit.version if variant.toolkit else None
+    archs = variant.archs
     linkage = linkage_flags(cuda) if cuda else []
-    parts = [p for p in parts if not (variant.is_windows and p in windows.LEFT_OUT_PARTS)]
+    if variant.is_windows:
+        parts = [part for part in parts if part not in windows.LEFT_OUT_PARTS]
     return {
         "parts": sorted(part.replace("-", "_") for part in set(parts)),
         "cuda": cuda,
@@ -66,5 +104,5 @@ def forcing(
         "keep_floor": keep_floor,
         "nvcc_flags": linkage + switches.nvcc_flags,
         "cxx_flags": switches.cxx_flags,
-        "torch_standards": [[*since, standard] for standard, since in standards.items()],
+        "torch_standards": _torch_standards(),
     }

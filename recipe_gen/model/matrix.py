@@ -1,19 +1,20 @@
 """Resolves a manifest and the command line into the variants to build."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from recipe_gen.errors import InputError
 from recipe_gen.model import archs, environment, modules, targets, toolkits, windows
-from recipe_gen.model.conditions import ALWAYS, any_of
+from recipe_gen.model.conditions import Release, any_of
 from recipe_gen.model.manifest import Floors, Manifest, Matrix, PerVariant
 from recipe_gen.model.toolkits import Toolkit, Torch, release, short, toolkit_named
 from recipe_gen.model.variant import Variant
-from recipe_gen.runtime.archs import Arch
+from recipe_gen.runtime.archs import Arch, ArchList
 
 FOLLOW_TORCH = "torch"  # in place of an arch list
-_FOLLOWED_SINCE = (2, 10)  # conda-forge's first torch to set CF_TORCH_CUDA_ARCH_LIST
+_FIRST_TORCH_WITH_ARCH_LIST = (2, 10)  # conda-forge's first to set CF_TORCH_CUDA_ARCH_LIST
+_ARM = "linux-aarch64"
 
 
 class Flags(NamedTuple):
@@ -27,133 +28,194 @@ class Flags(NamedTuple):
     rocm_archs: str | None = None
 
     def over(self, matrix: Matrix) -> Matrix:
-        return matrix.model_copy(update={k: v for k, v in self._asdict().items() if v is not None})
+        """The matrix, with the values of the flags that were passed."""
+        passed = {key: value for key, value in self._asdict().items() if value is not None}
+        return matrix.model_copy(update=passed)
 
 
-def _for(toolkit: Toolkit | None, value: PerVariant | None) -> str | None:
-    if not isinstance(value, dict):
-        return value
-    given = {(t.version if (t := toolkit_named(key)) else "None"): v for key, v in value.items()}
-    return given.get(toolkit.version if toolkit else "None")
-
-
-def check_floor(what: str, version: str, floor: str | None) -> None:
-    if floor and release(version, what) < release(floor, what):
+def check_floor(product: str, version: str, floor: str | None) -> None:
+    """`product` is "CUDA" or "Python"."""
+    if floor and release(version, product) < release(floor, product):
         raise InputError(
-            f"{what} {version} is below the project's floor, {floor}. "
-            f"Choose {floor} or later, or lower `floors.{what.lower()}` in the manifest."
+            f"{product} {version} is below the project's floor, {floor}. "
+            f"Choose {floor} or later, or lower `floors.{product.lower()}` in the manifest."
         )
 
 
 def arch_floor(floors: Floors) -> Arch | None:
-    return None if floors.arch is None else archs.parse(floors.arch).native[0].plain
+    if floors.arch is None:
+        return None
+    return archs.parse(floors.arch).native[0].plain
 
 
 def platforms(names: Sequence[str]) -> list[str]:
-    chosen = set(map(targets.platform_named, names))
+    """The named platforms, checked, each once, and in the usual order."""
+    chosen = {targets.platform_named(name) for name in names}
     return [platform for platform in toolkits.PLATFORMS if platform in chosen]
 
 
 def pythons(manifest: Manifest) -> tuple[str, ...]:
+    """The Python versions as MAJOR.MINOR, checked, each once, and oldest first."""
     for version in manifest.matrix.python:
         if not (3, 8) <= release(version, "Python") < (4, 0):
             raise InputError(f"Python {version} is not supported. Expected 3.8 or a later 3.x.")
         check_floor("Python", version, manifest.floors.python)
-    return tuple(sorted(set(map(short, manifest.matrix.python)), key=release))
+    return tuple(sorted({short(version) for version in manifest.matrix.python}, key=release))
 
 
-def _torch(manifest: Manifest, matrix: Matrix, toolkit: Toolkit | None) -> Torch | None:
-    version = _for(toolkit, matrix.torch)
-    if version is None and manifest.links_torch:
-        which = f"CUDA {toolkit.version}" if toolkit else "the CPU variant"
+def _value_for(toolkit: Toolkit | None, setting: PerVariant | None) -> str | None:
+    """A [matrix] key is one value, or a table by CUDA release. No toolkit means the CPU variant."""
+    if not isinstance(setting, dict):
+        return setting
+    result = None
+    for cuda, value in setting.items():  # to the end, so that every key is checked
+        if toolkit_named(cuda) == toolkit:
+            result = value
+    return result
+
+
+def _torch(manifest: Manifest, toolkit: Toolkit | None) -> Torch | None:
+    version = _value_for(toolkit, manifest.matrix.torch)
+    if version is not None:
+        return toolkits.torch(version)
+    if manifest.links_torch:
+        variant = f"CUDA {toolkit.version}" if toolkit else "the CPU variant"
         raise InputError(
-            f"the project links torch, but no torch version is given for {which}. "
+            f"the project links torch, but no torch version is given for {variant}. "
             "Pass --torch, or set `matrix.torch` in the manifest."
         )
-    return None if version is None else toolkits.torch(version)
+    return None
 
 
 def _gcc_ceiling(matrix: Matrix, toolkit: Toolkit | None, torch: Torch | None) -> str | None:
-    """The newest gcc that torch and the project accept, if either has a say."""
-    own = _for(toolkit, matrix.gcc)
-    if own is not None and not (own.isascii() and own.isdigit() and len(own) < 3):
-        raise InputError(f'`matrix.gcc` is {own[:40]!r}. Expected a major version, like "13".')
-    ceilings = [int(own)] if own else []
+    """The newest gcc that may be used, if the project or torch limits it."""
+    ceilings = []
+    requested = _value_for(toolkit, matrix.gcc)
+    if requested is not None:
+        if not (requested.isascii() and requested.isdigit() and len(requested) < 3):
+            raise InputError(
+                f'`matrix.gcc` is {requested[:40]!r}. Expected a major version, like "13".'
+            )
+        ceilings.append(int(requested))
     if torch and toolkit and toolkit.version in torch.gcc_max:
         ceilings.append(torch.gcc_max[toolkit.version])
-    if ceilings and toolkit:
-        ceilings.append(toolkit.gcc[1])
-    return str(min(ceilings)) if ceilings else None
+    if not ceilings:
+        return None
+    if toolkit:
+        _, newest_for_nvcc = toolkit.gcc
+        ceilings.append(newest_for_nvcc)
+    return str(min(ceilings))
 
 
-def _for_torch_on_windows(manifest: Manifest, matrix: Matrix, asked: Toolkit) -> Toolkit:
+def _toolkit_for_torch_on_windows(manifest: Manifest, requested: Toolkit) -> Toolkit:
     """torch's own release, unless the project cannot use it or has a variant for it already."""
-    toolkit, floor = windows.toolkit_for_torch(asked), manifest.floors.cuda
+    toolkit = windows.toolkit_for_torch(requested)
+    floor = manifest.floors.cuda
     is_too_old = floor is not None and release(toolkit.version) < release(floor)
-    if is_too_old or toolkit in map(toolkit_named, matrix.cuda):
-        return asked
+    if is_too_old or toolkit in map(toolkit_named, manifest.matrix.cuda):
+        return requested
     return toolkit
 
 
-def _variants(
-    manifest: Manifest, matrix: Matrix, platform: str, toolkit: Toolkit | None
-) -> Iterator[Variant]:
-    # A project that does not link torch may still ask for a list that some torch accepts.
-    allowlist = _torch(manifest, matrix, toolkit)
-    torch = allowlist if manifest.links_torch else None
-    text = _for(toolkit, matrix.archs)
-    if toolkit and torch and platform == "win-64":
-        toolkit = _for_torch_on_windows(manifest, matrix, toolkit)
+def _base_variant(
+    manifest: Manifest, platform: str, toolkit: Toolkit | None, torch: Torch | None
+) -> Variant:
+    """A variant with its compilers chosen, and no archs yet."""
+    linked_torch = torch if manifest.links_torch else None
+    if toolkit and linked_torch and platform == "win-64":
+        toolkit = _toolkit_for_torch_on_windows(manifest, toolkit)
     pinning = toolkit.pinning if toolkit else toolkits.cpu_pinning()
-    ceiling = _gcc_ceiling(matrix, toolkit, torch) if platform.startswith("linux") else None
-    pinning = dataclasses.replace(pinning, gcc=ceiling or pinning.gcc)
-    variant = Variant(platform, pinning, toolkit, torch=torch, gcc_ceiling=ceiling)
-    if toolkit is None:
-        yield variant
-        return
+    gcc_ceiling = None
+    if platform.startswith("linux"):
+        gcc_ceiling = _gcc_ceiling(manifest.matrix, toolkit, linked_torch)
+    if gcc_ceiling:
+        pinning = dataclasses.replace(pinning, gcc=gcc_ceiling)
+    return Variant(platform, pinning, toolkit, torch=linked_torch, gcc_ceiling=gcc_ceiling)
 
-    check_floor("CUDA", toolkit.version, manifest.floors.cuda)
-    follows = text is not None and text.strip().lower() == FOLLOW_TORCH
-    if follows and not (torch and release(torch.version, "torch") >= _FOLLOWED_SINCE):
+
+def _check_can_follow_torch(torch: Torch | None) -> None:
+    if torch is None or release(torch.version, "torch") < _FIRST_TORCH_WITH_ARCH_LIST:
         raise InputError(
             "torch's own arch list can be followed only by a project that links torch 2.10 or "
             "later. Set `requirements.links-torch` and `matrix.torch`, or give a list."
         )
-    asked = None if text is None or follows else archs.parse(text)
-    limits = targets.Limits(toolkit, platform, allowlist, arch_floor(manifest.floors))
-    if asked and platform != "linux-aarch64" and "linux-aarch64" in platforms(matrix.platform):
-        asked = targets.by_kind(asked, embedded=False) or asked  # Jetson's archs are for Arm alone
-    chosen = targets.choose(limits, asked)
+
+
+def _requested_archs(text: str, platform: str, matrix: Matrix) -> ArchList:
+    """If the matrix has Arm, the list's Jetson archs are meant for that platform alone."""
+    requested = archs.parse(text)
+    if platform != _ARM and _ARM in platforms(matrix.platform):
+        return targets.without_jetsons(requested) or requested
+    return requested
+
+
+def _jetson_variant(server: Variant, all_archs: ArchList) -> Variant:
+    jetson_archs = targets.only_jetsons(all_archs)
+    if jetson_archs is None:
+        raise InputError("`matrix.jetson` is on, but no arch in the list is a Jetson's. Add 8.7.")
+    pinning = toolkits.for_jetson(server.pinning)
+    return dataclasses.replace(server, archs=jetson_archs, jetson=True, pinning=pinning)
+
+
+def _cuda_variants(manifest: Manifest, platform: str, requested_toolkit: Toolkit) -> list[Variant]:
+    """The variant for one platform and CUDA release, and its Jetson twin if it has one."""
+    matrix = manifest.matrix
+    # Even if the project does not link torch, `matrix.torch` limits the archs to that torch's.
+    torch = _torch(manifest, requested_toolkit)
+    variant = _base_variant(manifest, platform, requested_toolkit, torch)
+    toolkit = variant.toolkit
+    assert toolkit
+    check_floor("CUDA", toolkit.version, manifest.floors.cuda)
+
+    arch_text = _value_for(requested_toolkit, matrix.archs)
+    requested_archs = None
+    if arch_text is not None and arch_text.strip().lower() == FOLLOW_TORCH:
+        _check_can_follow_torch(variant.torch)
+        variant = dataclasses.replace(variant, follows_torch=True)
+    elif arch_text is not None:
+        requested_archs = _requested_archs(arch_text, platform, matrix)
+    limits = targets.Limits(toolkit, platform, torch, arch_floor(manifest.floors))
+    chosen = targets.choose(limits, requested_archs)
+    variant = dataclasses.replace(variant, archs=chosen)
+    if platform != _ARM or release(toolkit.version) >= (13, 0):
+        return [variant]
+
     # Before CUDA 13, a build for Arm servers does not run on Jetson, whatever code it holds.
-    is_split = platform == "linux-aarch64" and release(toolkit.version) < (13, 0)
-    has_own_build = is_split and matrix.jetson and toolkit.has_jetson_build
-    usual = (
-        targets.by_kind(chosen, embedded=False)
-        if has_own_build or (is_split and not asked)
-        else chosen
-    )
-    variant = dataclasses.replace(variant, archs=usual or chosen, follows_torch=follows)
-    yield variant
-    if has_own_build:
-        if (own := targets.by_kind(chosen, embedded=True)) is None:
-            raise InputError(
-                "`matrix.jetson` is on, but no arch in the list is a Jetson's. Add 8.7."
-            )
-        yield dataclasses.replace(
-            variant, archs=own, jetson=True, pinning=toolkits.for_jetson(pinning)
-        )
+    server = dataclasses.replace(variant, archs=targets.without_jetsons(chosen) or chosen)
+    if matrix.jetson and toolkit.has_jetson_build:
+        return [server, _jetson_variant(server, chosen)]
+    return [variant if requested_archs else server]
 
 
-def _until(toolkit: Toolkit, others: Sequence[Toolkit]) -> tuple[int, int]:
-    """A variant serves the later releases of its major, up to the next that has its own."""
-    own = release(toolkit.version)
-    later = [found for other in others if (found := release(other.version)) > own]
-    return min([*later, toolkits.end_of_major(own[0])])
+def _served_until(toolkit: Toolkit, all_toolkits: Sequence[Toolkit]) -> Release:
+    """A variant serves the later releases of its major, up to the next that has a variant."""
+    first = release(toolkit.version)
+    releases = [release(other.version) for other in all_toolkits]
+    later = [other for other in releases if other > first]
+    return min([*later, toolkits.end_of_major(first[0])])
 
 
-def configured(manifest: Manifest, variant: Variant) -> Variant:
+def _platform_variants(manifest: Manifest, platform: str) -> list[Variant]:
+    requested = [toolkit_named(name) for name in manifest.matrix.cuda]
+    by_release = {release(toolkit.version): toolkit for toolkit in requested if toolkit}
+    oldest_first = [by_release[key] for key in sorted(by_release)]
+
+    variants = []
+    if None in requested:
+        variants.append(_base_variant(manifest, platform, None, _torch(manifest, None)))
+    if platform.startswith("osx"):
+        return variants
+    for toolkit in oldest_first:
+        until = _served_until(toolkit, oldest_first)
+        for variant in _cuda_variants(manifest, platform, toolkit):
+            variants.append(dataclasses.replace(variant, until=until))
+    return variants
+
+
+def with_env_and_modules(manifest: Manifest, variant: Variant) -> Variant:
+    """The last step in resolving a variant. Which modules it has depends on its variables."""
     variant = dataclasses.replace(variant, env=environment.variables(manifest.switches, variant))
-    return dataclasses.replace(variant, modules=modules.of(manifest, variant))
+    return dataclasses.replace(variant, modules=modules.expected(manifest, variant))
 
 
 def rocm(manifest: Manifest, flags: Flags) -> list[Variant]:
@@ -161,28 +223,24 @@ def rocm(manifest: Manifest, flags: Flags) -> list[Variant]:
     matrix = flags.over(manifest.matrix)
     if matrix.rocm_archs is None:
         return []
-    platform, amd = platforms(matrix.platform)[0], archs.parse_amd(matrix.rocm_archs)
-    return [configured(manifest, Variant(platform, toolkits.cpu_pinning(), amd_archs=amd))]
+    platform = platforms(matrix.platform)[0]
+    amd_archs = archs.parse_amd(matrix.rocm_archs)
+    variant = Variant(platform, toolkits.cpu_pinning(), amd_archs=amd_archs)
+    return [with_env_and_modules(manifest, variant)]
 
 
 def cpu_and_cuda(manifest: Manifest, flags: Flags) -> list[Variant]:
-    """For each platform the CPU first, then by CUDA version."""
-    matrix = flags.over(manifest.matrix)
-    named = list(map(toolkit_named, matrix.cuda))
-    by_release = {release(toolkit.version): toolkit for toolkit in named if toolkit}
-    cudas = [by_release[key] for key in sorted(by_release)]
-    cpu: list[Toolkit | None] = [None] if None in named else []
-    found = []
-    for platform in platforms(matrix.platform):
-        for toolkit in cpu if platform.startswith("osx") else [*cpu, *cudas]:
-            until = _until(toolkit, cudas) if toolkit else None
-            for variant in _variants(manifest, matrix, platform, toolkit):
-                found.append(dataclasses.replace(variant, until=until))
+    """For each platform, the CPU variant and then the CUDA variants, oldest first."""
+    manifest = manifest.model_copy(update={"matrix": flags.over(manifest.matrix)})
+    variants = []
+    for platform in platforms(manifest.matrix.platform):
+        variants += _platform_variants(manifest, platform)
+
     skip = any_of(*manifest.build.skip)
-    kept = [variant for variant in found if variant.remainder(skip) != ALWAYS]
-    if not kept:
+    variants = [variant for variant in variants if not variant.always_holds(skip)]
+    if not variants:
         raise InputError(
             "nothing is left to build: `build.skip` covers every variant, or there is only macOS, "
             'which needs "none" in `matrix.cuda`.'
         )
-    return [configured(manifest, variant) for variant in kept]
+    return [with_env_and_modules(manifest, variant) for variant in variants]

@@ -1,208 +1,170 @@
-"""The packages of a recipe: how each is built and tested."""
+"""Resolves the packages of a recipe.
+
+An output is one of three kinds: it has a build of its own, or it takes some files of the main
+package's build, or it is a metapackage with no files.
+"""
 
 from collections.abc import Sequence
 
-from recipe_gen.model import bundling, manifest, requirements, runtime_package, runtime_use, windows
-from recipe_gen.model.conditions import (
-    ALWAYS,
-    CPU,
-    CUDA,
-    JETSON,
-    NEVER,
-    UNIX,
-    WIN,
-    Condition,
-    Entry,
-    Term,
-    all_of,
-    any_of,
-    negated,
-)
+from recipe_gen.model import bundling, package_tests, plan, requirements, windows
+from recipe_gen.model.conditions import CPU, CUDA, Condition, Entry, Term, all_of, any_of, negated
 from recipe_gen.model.entries import Jinja
-from recipe_gen.model.manifest import Manifest
-from recipe_gen.model.plan import Output, Script, Test
-from recipe_gen.model.requirements import IS_ABI3, unique
+from recipe_gen.model.manifest import Build, Manifest, Output
+from recipe_gen.model.plan import Requirements, Script
 from recipe_gen.model.toolkits import short
 from recipe_gen.model.variant import Variant
 from recipe_gen.runtime.op_test.expectations import record_path
 
 
-def _script(project: Manifest, output: manifest.Output, name: str) -> Script:
-    pointers = bundling.pointers(project) if output.name == project.package.name else []
-    subdirectory, tools = project.sources[0].subdirectory, output.requirements.build
-    return Script(name, output.build, subdirectory, pointers, tools, output.name)
+def _is_main(manifest: Manifest, output: Output) -> bool:
+    return output.name == manifest.package.name
 
 
-def _runtime_command(
-    project: Manifest, variants: Sequence[Variant], arguments: str, when: Condition = ALWAYS
-) -> list[Entry]:
-    """A test command that runs recipe-gen-runtime. `arguments` may hold Jinja."""
-    if project.build.runtime == "carried":
-        return [Entry(Jinja(f"python -B {runtime_package.FOLDER} {arguments}"), when)]
-    folder = runtime_package.INSTALLED_FOLDER
-    for_bash = Jinja(f'python -B "${{PREFIX}}/{folder}" {arguments}')
-    if not windows.is_among(variants):
-        return [Entry(for_bash, when)]
-    for_cmd = Jinja(f'python -B "%PREFIX%/{folder}" {arguments}')
-    return [Entry(for_bash, all_of(when, UNIX)), Entry(for_cmd, all_of(when, WIN))]
+def _builder(manifest: Manifest, output: Output) -> Output | None:
+    """The output whose build makes this one's files. A metapackage has none."""
+    if _is_main(manifest, output) or output.build.install:
+        return output
+    if output.build.files:
+        return manifest.every_output()[0]
+    return None
 
 
-def _op_test(
-    project: Manifest,
-    output: manifest.Output,
-    built_as: manifest.Output,
-    variants: Sequence[Variant],
-) -> list[Entry]:
-    is_main = output.name == project.package.name
-    if not (is_main or any(module.output == output.name for module in project.modules)):
-        return []
-    label = "{{ cuda_compiler_version }}"
-    if len({variant.platform for variant in variants}) > 1:
-        label += "/{{ target_platform }}"
-    options = f" --output {output.name}" if project.outputs else ""
-    if any(variant.follows_torch for variant in variants):
-        options += f" --record {built_as.name}"
-    on_jetson = JETSON if any(variant.jetson for variant in variants) else NEVER
-    test = f"test {runtime_package.DATA_FILE} {label}"
-    return [
-        *_runtime_command(project, variants, f"{test}{options}", negated(on_jetson)),
-        *_runtime_command(project, variants, f"{test}/jetson{options}", on_jetson),
-    ]
+def _builds_behind(manifest: Manifest, output: Output) -> list[Build]:
+    """The build that makes an output's files, or for a metapackage those of what it pins."""
+    builder = _builder(manifest, output)
+    if builder:
+        return [builder.build]
+    pinned_names = {requirements.name_of(entry) for entry in output.requirements.run}
+    pinned = [other for other in manifest.every_output() if other.name in pinned_names]
+    builders = [_builder(manifest, other) for other in pinned]
+    return [builder.build for builder in builders if builder]
 
 
-def _test(
-    project: Manifest,
-    output: manifest.Output,
-    built_as: manifest.Output | None,
-    variants: Sequence[Variant],
-) -> Test:
-    test, programs = output.test, runtime_use.programs(output)
-    op_test = _op_test(project, output, built_as, variants) if built_as else []
-    has_python = built_as is not None and built_as.build.python
-    commands = list(op_test)
-    needs: list[str | Entry] = []
-    files = []
-    if has_python:
-        needs.append("pip")
-    elif op_test:
-        needs.append(requirements.ANY_PYTHON)
-    if op_test:
-        files.append(runtime_package.DATA_FILE)
-        if any(variant.toolkit for variant in variants):
-            needs += [Entry(name, CUDA) for name in runtime_use.UNPACKERS]
-
-    uses_runtime = bool(op_test)
-    if has_python and test.pip_check and programs:
-        commands += _runtime_command(project, variants, f"pip-check {' '.join(programs)}")
-        uses_runtime = True
-    elif has_python and test.pip_check:
-        commands.append(Entry("pip check"))
-    if uses_runtime and project.build.runtime == "carried":
-        files.append(f"{runtime_package.FOLDER}/")
-    elif uses_runtime:
-        needs.append(runtime_package.REQUIREMENT)
-    return Test(
-        requires=unique([*needs, *test.requires]),
-        imports=test.imports,
-        commands=[*unique(commands), *test.commands],
-        files=unique([*files, *test.files]),
-        source_files=test.source_files,
+def _script(manifest: Manifest, output: Output, name: str) -> Script:
+    return Script(
+        name=name,
+        build=output.build,
+        subdirectory=manifest.sources[0].subdirectory,
+        prefix_variables=bundling.prefix_variables(manifest) if _is_main(manifest, output) else [],
+        build_requirements=output.requirements.build,
+        package=output.name,
     )
 
 
-def _other_pythons(project: Manifest) -> Condition:
+def _abi3_skip(manifest: Manifest) -> Condition:
     """An abi3 package is built for one Python: conda-forge's oldest, or the project's floor."""
-    floor = project.floors.python
-    at_floor = Term("python", "==", short(floor, "Python")) if floor else NEVER
-    return all_of(IS_ABI3, negated(any_of(Term("is_python_min"), at_floor)))
+    is_oldest: Condition = Term("is_python_min")
+    if manifest.floors.python:
+        floor = short(manifest.floors.python, "Python")
+        is_oldest = any_of(is_oldest, Term("python", "==", floor))
+    return all_of(requirements.IS_ABI3, negated(is_oldest))
 
 
-def _built_as(project: Manifest, output: manifest.Output) -> manifest.Output | None:
-    """The output whose build makes this one's files. A metapackage has none."""
-    if output.name == project.package.name or output.build.install:
-        return output
-    return project.every_output()[0] if output.build.files else None
+def _files(manifest: Manifest, output: Output, variants: Sequence[Variant]) -> list[Entry]:
+    """Its part of the shared build. The main package also takes the record of the arch list."""
+    files = list(output.build.files)
+    if files and _is_main(manifest, output) and any(variant.follows_torch for variant in variants):
+        files.append(Entry(record_path(output.name), CUDA))
+    return files
+
+
+def _missing_libraries(
+    output: Output, builder: Output | None, variants: Sequence[Variant]
+) -> list[Entry]:
+    """As patterns that match in any folder."""
+    libraries = output.build.missing_libraries
+    if builder:
+        libraries = builder.build.missing_libraries + libraries
+    return requirements.unique(
+        Entry("*/" + entry.value.removeprefix("*/"), entry.when)
+        for entry in windows.with_driver_dlls(libraries, variants)
+    )
 
 
 def _output(
-    project: Manifest, output: manifest.Output, variants: Sequence[Variant], is_alone: bool
-) -> Output:
-    main, build = project.every_output()[0], output.build
-    is_main = output.name == main.name
-    built_as = _built_as(project, output)
-    file = "build" if is_alone else f"build-{output.name}"
-    abi3 = bool(built_as and built_as.build.abi3)
-    files = list(build.files)
-    if is_main and files and any(variant.follows_torch for variant in variants):
-        files.append(Entry(record_path(main.name), CUDA))
-    missing = [*(built_as.build.missing_libraries if built_as else ()), *build.missing_libraries]
-    missing = windows.with_driver_files(missing, variants)
-    needs = requirements.sections(project, output, built_as, variants)
-    # A metapackage comes once for each build of what it pins.
-    pinned = set(map(requirements.name_of, output.requirements.run))
-    models = (
-        [built_as]
-        if built_as
-        else [_built_as(project, o) for o in project.every_output() if o.name in pinned]
-    )
-    builds = [model.build for model in models if model]
-    has_python = any(model.python for model in builds)
-    if has_python and not built_as:
-        needs["host"] = unique(["python", *needs["host"]])
-        needs["ignore_run_exports_from"] = unique(["python", *needs["ignore_run_exports_from"]])
-    once = any(model.abi3 for model in builds)
-    return Output(
+    manifest: Manifest, output: Output, variants: Sequence[Variant], script_name: str
+) -> plan.Output:
+    builder = _builder(manifest, output)
+    builds = _builds_behind(manifest, output)
+    for_each_python = any(build.python for build in builds)
+
+    needs = requirements.resolve(manifest, output, builder, variants)
+    if for_each_python and not builder:
+        # With Python in `host`, a metapackage comes once for each build of what it pins.
+        python = [Entry("python")]
+        needs = requirements.merged(
+            Requirements(host=python, ignore_run_exports_from=python), needs
+        )
+
+    # The main package's `skip` is the whole recipe's.
+    skip = [] if _is_main(manifest, output) else list(output.build.skip)
+    if any(build.abi3 for build in builds):
+        skip.append(_abi3_skip(manifest))
+
+    has_script = builder is not None and not output.build.files
+    return plan.Output(
         name=output.name,
-        skip=([] if is_main else build.skip) + [_other_pythons(project)] * once,
-        demote=build.demote,
+        skip=skip,
         requirements=needs,
-        script=_script(project, output, file) if built_as and not build.files else None,
-        files=files,
-        for_each_python=has_python,
-        abi3=abi3,
-        entry_points=build.entry_points,
-        missing_libraries=unique(Entry(f"*/{e.value.removeprefix('*/')}", e.when) for e in missing),
-        test=_test(project, output, built_as, variants),
+        test=package_tests.for_output(manifest, output, builder, variants),
+        script=_script(manifest, output, script_name) if has_script else None,
+        files=_files(manifest, output, variants),
+        demote=output.build.demote,
+        for_each_python=for_each_python,
+        abi3=builder is not None and builder.build.abi3,
+        entry_points=output.build.entry_points,
+        missing_libraries=_missing_libraries(output, builder, variants),
     )
 
 
-def _gpu_package(project: Manifest, variants: Sequence[Variant]) -> Output:
-    """It asks for a CUDA build, under any Python.
+def _gpu_metapackage(manifest: Manifest, variants: Sequence[Variant]) -> plan.Output:
+    """NAME-gpu, which asks for a CUDA build under any Python. It makes `matrix.one-job` work.
 
-    conda-smithy starts a job for each value of the keys that every output uses. With this one, the
-    Python is not among them.
+    conda-smithy starts a job for each value of the keys that every output uses. With this output,
+    the Python is not among them.
     """
-    name = project.package.name
-    needs: dict[str, list[Entry]] = {section: [] for section in requirements.SECTIONS}
-    needs["run"] = [Entry(Jinja(f"{name} {{{{ version }}}}"))]
-    # In `run`, conda-build would take this for the exact build of another output, and stop.
-    needs["constraints"] = [Entry(Jinja(f"{name} * {{{{ variant }}}}_*"))]
-    record, on_windows = f"{name}-{{{{ version }}}}-cuda*.json", windows.is_among(variants)
-    is_cuda_build = [
-        Entry(Jinja(f'ls "${{PREFIX}}"/conda-meta/{record}'), UNIX if on_windows else ALWAYS),
-        *[Entry(Jinja(f'dir "%PREFIX%\\conda-meta\\{record}"'), WIN)] * on_windows,
+    name = manifest.package.name
+    needs = Requirements(
+        run=[Entry(Jinja(name + " {{ version }}"))],
+        # In `run`, conda-build would take this for the exact build of another output, and stop.
+        constraints=[Entry(Jinja(name + " * {{ variant }}_*"))],
+    )
+    test = package_tests.cuda_build_is_installed(name, variants)
+    return plan.Output(f"{name}-gpu", skip=[CPU], requirements=needs, test=test)
+
+
+def _needs_gpu_metapackage(manifest: Manifest, variants: Sequence[Variant]) -> bool:
+    """Whether `matrix.one-job` is on, and no other output already has that effect."""
+    if not manifest.matrix.one_job or not any(variant.toolkit for variant in variants):
+        return False
+    if any(output.name == f"{manifest.package.name}-gpu" for output in manifest.outputs):
+        return False
+    builds = [
+        manifest.build,
+        *(output.build for output in manifest.outputs if output.build.install),
     ]
-    test = Test(requires=[], imports=[], commands=is_cuda_build, files=[], source_files=[])
-    return Output(f"{name}-gpu", [CPU], [], needs, None, [], False, False, [], [], test)
+    return all(build.python and not build.abi3 for build in builds)
+
+
+def _shared_build(manifest: Manifest, main: plan.Output) -> plan.Output:
+    needs = Requirements(build=main.requirements.build, host=main.requirements.host)
+    script = _script(manifest, manifest.every_output()[0], "build")
+    return main._replace(requirements=needs, script=script, files=[])
 
 
 def resolve(
-    project: Manifest, variants: Sequence[Variant], is_feedstock: bool
-) -> tuple[Output | None, list[Output]]:
-    """The build that outputs share, if they do, and the outputs."""
-    given = project.every_output()
-    is_split_by_python = all(
-        o.build.python and not o.build.abi3 for o in given if o.build.install or o is given[0]
-    )
-    has_cuda = any(variant.toolkit for variant in variants)
-    has_name = any(output.name == f"{given[0].name}-gpu" for output in given)
-    is_one_job = (
-        project.matrix.one_job and is_feedstock and has_cuda and is_split_by_python and not has_name
-    )
-    outputs = [_output(project, o, variants, not (project.outputs or is_one_job)) for o in given]
-    outputs += [_gpu_package(project, variants)] * is_one_job
-    if not project.build.files:
-        return None, outputs
-    needs = {section: outputs[0].requirements[section] for section in ("build", "host")}
-    script = _script(project, given[0], "build")
-    return outputs[0]._replace(requirements=needs, script=script, files=[]), outputs
+    manifest: Manifest, variants: Sequence[Variant], is_feedstock: bool
+) -> tuple[plan.Output | None, list[plan.Output]]:
+    """The build whose files the outputs divide, if they do, and the outputs."""
+    adds_metapackage = is_feedstock and _needs_gpu_metapackage(manifest, variants)
+    has_several = adds_metapackage or bool(manifest.outputs)
+    outputs = []
+    for output in manifest.every_output():
+        script_name = f"build-{output.name}" if has_several else "build"
+        outputs.append(_output(manifest, output, variants, script_name))
+    if adds_metapackage:
+        outputs.append(_gpu_metapackage(manifest, variants))
+
+    if manifest.build.files:
+        return _shared_build(manifest, outputs[0]), outputs
+    return None, outputs

@@ -1,6 +1,6 @@
-"""A manifest as resolved: all that a format needs. A format spells it, and decides nothing."""
+"""A manifest once it is resolved: all that a format needs. A format decides nothing itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from recipe_gen.model.conditions import Condition, Entry
@@ -24,38 +24,59 @@ class Source(NamedTuple):
 
 
 class Script(NamedTuple):
-    name: str  # of its files, without their ending
-    build: Build  # its steps. With no `install`, pip takes that place.
-    subdirectory: str  # the project's, for pip
-    pointers: list[str]  # variables that tell it where its sibling outputs are installed
-    tools: list[Entry]  # its build requirements
-    package: str  # whose record of the arch list it writes, if that follows torch's
+    """A build script, for bash or cmd."""
+
+    name: str  # of its files, without their extension
+    build: Build  # its steps. With no `install`, it runs pip.
+    subdirectory: str  # of the source, where pip finds the project
+    prefix_variables: list[str]  # they tell the build where other outputs are installed
+    build_requirements: list[Entry]  # as the manifest lists them
+    package: str  # the name under which it records torch's arch list, if it follows that
+
+
+class Requirements(NamedTuple):
+    build: Sequence[Entry] = ()
+    host: Sequence[Entry] = ()
+    run: Sequence[Entry] = ()
+    constraints: Sequence[Entry] = ()
+    run_exports: Sequence[Entry] = ()
+    ignore_run_exports: Sequence[Entry] = ()
+    ignore_run_exports_from: Sequence[Entry] = ()
 
 
 class Test(NamedTuple):
-    requires: list[Entry]
-    imports: list[Entry]
-    commands: list[Entry]
-    files: list[Entry]
-    source_files: list[Entry]
+    requires: Sequence[Entry] = ()
+    imports: Sequence[Entry] = ()
+    commands: Sequence[Entry] = ()
+    files: Sequence[Entry] = ()  # from the recipe's folder
+    source_files: Sequence[Entry] = ()
 
 
 class Output(NamedTuple):
+    """One package of a recipe."""
+
     name: str
     skip: list[Condition]  # besides the plan's
-    demote: list[Condition]  # each that holds makes a solver like it less
-    requirements: Mapping[str, list[Entry]]  # by the manifest's names for the sections
-    script: Script | None  # None in a metapackage, and in a part of the plan's shared build
-    files: list[Entry]  # its part of the shared build
-    for_each_python: bool
-    abi3: bool
-    entry_points: list[Entry]
-    missing_libraries: list[Entry]
+    requirements: Requirements
     test: Test
+    script: Script | None = None  # None in a metapackage, and in a part of the shared build
+    files: Sequence[Entry] = ()  # its part of the shared build
+    demote: Sequence[Condition] = ()  # each one that holds lowers its priority for a solver
+    for_each_python: bool = False
+    abi3: bool = False
+    entry_points: Sequence[Entry] = ()
+    missing_libraries: Sequence[Entry] = ()
 
     @property
     def is_metapackage(self) -> bool:
         return not (self.script or self.files)
+
+
+class BuildOffset(NamedTuple):
+    """An amount to add to the build number."""
+
+    amount: int
+    when: Condition
 
 
 class Runtime(NamedTuple):
@@ -69,10 +90,10 @@ class Runtime(NamedTuple):
 
 class Plan(NamedTuple):
     manifest: Manifest  # for what is passed on as written, such as the summary
-    variants: Mapping[str, Variant]  # by the name that the script and the op test know it by
+    variants: Mapping[str, Variant]  # by the label that the scripts and the op test know them by
     pythons: tuple[str, ...]
     skip: list[Condition]
-    build_offsets: list[Entry]  # what to add to the build number; the first that holds counts
+    build_offsets: list[BuildOffset]  # the first whose condition holds applies
     sources: list[Source]
     only_version: str | None  # set if the source would stay as it is under a new version
     shared_build: Output | None  # set if outputs divide one build's files
@@ -89,23 +110,27 @@ class Plan(NamedTuple):
         return any(variant.is_windows for variant in self.variants.values())
 
     @property
-    def is_forced(self) -> bool:
-        return self.runtime.forcing is not None
-
-    @property
     def has_cuda(self) -> bool:
         return any(variant.toolkit for variant in self.variants.values())
-
-    def only(self, is_windows: bool) -> "Plan":
-        """With the variants that one shell builds."""
-        kept = {label: v for label, v in self.variants.items() if v.is_windows == is_windows}
-        return self._replace(variants=kept)
 
     @property
     def has_jetson(self) -> bool:
         return any(variant.jetson for variant in self.variants.values())
 
     @property
+    def is_forced(self) -> bool:
+        return self.runtime.forcing is not None
+
+    @property
     def scripts(self) -> list[Script]:
         builds = [self.shared_build, *self.outputs]
         return [build.script for build in builds if build and build.script]
+
+    def only(self, is_windows: bool) -> "Plan":
+        """The plan with only its Windows variants, or with only the others."""
+        variants = {
+            label: variant
+            for label, variant in self.variants.items()
+            if variant.is_windows == is_windows
+        }
+        return self._replace(variants=variants)

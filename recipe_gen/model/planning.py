@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recipe_gen.model import (
-    choices,
+    build_numbers,
     conditions,
     matrix,
     outputs,
@@ -81,7 +81,7 @@ def resolve(manifest: Manifest, variants: list[Variant], place: Place) -> Plan:
         variants=labelled,
         pythons=matrix.pythons(manifest),
         skip=skip,
-        build_offsets=choices.build_offsets(variants),
+        build_offsets=build_numbers.offsets(variants),
         sources=sources.resolve(manifest, place.home, place.recipe, place.is_feedstock),
         only_version=manifest.package.version if is_fixed else None,
         shared_build=shared_build,

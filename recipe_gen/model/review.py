@@ -1,4 +1,4 @@
-"""What a manifest may hold while it is drafted, but a recipe may not."""
+"""Finds what stops a valid manifest from being rendered, such as a draft's placeholders."""
 
 import re
 from collections.abc import Iterator
@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from packaging import licenses
 from recipe_gen.errors import InputError
 from recipe_gen.model import requirements, windows
-from recipe_gen.model.conditions import NEVER, Entry
+from recipe_gen.model.conditions import Entry
 from recipe_gen.model.entries import Expand, Jinja
-from recipe_gen.model.manifest import Manifest, Table
+from recipe_gen.model.manifest import Manifest, Output, Table
 from recipe_gen.model.variant import Variant
 from recipe_gen.urls import Url, has_evident_secret
 
+_MAX_PROBLEMS_SHOWN = 5
 _PLACEHOLDER = re.compile(r"(^|[/.])(TODO|FIXME)(?![A-Za-z\d])|^LicenseRef-Unknown$")
-_FREE_TEXT = {"description", "before", "install", "after", "commands", "reason"}
+_FREE_TEXT_KEYS = {"description", "before", "install", "after", "commands", "reason"}
 
 
-def _texts(value: object, key: str) -> Iterator[tuple[str, str]]:
-    """Every text in a manifest, with its key."""
+def _texts(value: object, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every text in a part of a manifest, as (dotted key, text)."""
     if isinstance(value, str | Url):
         yield key, str(value)
     elif isinstance(value, Expand):
@@ -38,13 +39,14 @@ def _texts(value: object, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _placeholders(manifest: Manifest) -> Iterator[str]:
-    for key, text in _texts(manifest, ""):
-        if key.rpartition(".")[2] not in _FREE_TEXT and _PLACEHOLDER.search(text):
+    for key, text in _texts(manifest):
+        is_free_text = key.rpartition(".")[2] in _FREE_TEXT_KEYS
+        if not is_free_text and _PLACEHOLDER.search(text):
             yield f"`{key}` is {text[:60]!r}, a placeholder. Put the real value in its place."
 
 
 def _credentials(manifest: Manifest) -> Iterator[str]:
-    for key, text in _texts(manifest, ""):
+    for key, text in _texts(manifest):
         if has_evident_secret(text):
             yield (
                 f"`{key}` has a URL with a login or a token, which the recipe would publish. "
@@ -52,7 +54,7 @@ def _credentials(manifest: Manifest) -> Iterator[str]:
             )
 
 
-def _licence(manifest: Manifest) -> Iterator[str]:
+def _license_problems(manifest: Manifest) -> Iterator[str]:
     try:
         licenses.canonicalize_license_expression(manifest.package.license)
     except licenses.InvalidLicenseExpression:
@@ -62,66 +64,89 @@ def _licence(manifest: Manifest) -> Iterator[str]:
         )
 
 
-def _outputs(manifest: Manifest) -> Iterator[str]:
-    outputs = manifest.every_output()
-    names = [output.name for output in outputs]
-    if twice := {name for name in names if names.count(name) > 1}:
-        yield f"there are two outputs called {min(twice)}."
+def _output_name_problems(manifest: Manifest) -> Iterator[str]:
+    names = [output.name for output in manifest.every_output()]
+    repeated = {name for name in names if names.count(name) > 1}
+    if repeated:
+        yield f"there are two outputs called {min(repeated)}."
     for module in manifest.modules:
-        if module.output not in (None, *names):
+        if module.output and module.output not in names:
             yield (
                 f"{module.name} is in the output {module.output}, and there are {', '.join(names)}."
             )
-    if bool(manifest.build.files) != any(output.build.files for output in manifest.outputs):
+
+
+def _main_build_problems(manifest: Manifest) -> Iterator[str]:
+    is_divided = bool(manifest.build.files)
+    if is_divided != any(output.build.files for output in manifest.outputs):
         yield "to divide a build, both the package and another output need `build.files`."
-    needs = map(requirements.name_of, [*manifest.requirements.build, *manifest.requirements.host])
-    if manifest.build.files and (siblings := set(names[1:]).intersection(needs)):
-        yield f"a divided build comes before every output, so it cannot use {min(siblings)}."
-    if not (manifest.build.python or manifest.build.install):
-        yield "with `build.python = false` there is no pip. Give the steps as `build.install`."
-    in_host = set(map(requirements.name_of, manifest.requirements.host))
-    for output in manifest.outputs:
-        build = output.build
-        if build.labels:
-            yield f"{output.name} has `labels`, which are the whole recipe's. Put them in [build]."
-        if output.prefix_variable and not (build.install and output.name in in_host):
+    if is_divided:
+        entries = [*manifest.requirements.build, *manifest.requirements.host]
+        needed = {requirements.name_of(entry) for entry in entries}
+        used_outputs = [output.name for output in manifest.outputs if output.name in needed]
+        if used_outputs:
             yield (
-                f"{output.name} has a `prefix-variable`, so it needs its own `build.install`, "
-                "and a place in the package's `requirements.host`."
+                f"a divided build comes before every output, so it cannot use {min(used_outputs)}."
             )
-        if build.files and build.install:
-            yield f"{output.name} has both `files` of the package's build and its own `install`."
-        if (
-            build.before or build.after or build.cmake_args or build.config_settings
-        ) and not build.install:
-            yield f"{output.name} has settings for a build of its own, but no `build.install`."
+    if not manifest.build.python and not manifest.build.install:
+        yield "with `build.python = false` there is no pip. Give the steps as `build.install`."
 
 
-def _torch_bounds(manifest: Manifest, variants: list[Variant]) -> Iterator[str]:
+def _output_problems(manifest: Manifest, output: Output) -> Iterator[str]:
+    build = output.build
+    if build.labels:
+        yield f"{output.name} has `labels`, which are the whole recipe's. Put them in [build]."
+    is_in_host = output.name in map(requirements.name_of, manifest.requirements.host)
+    if output.prefix_variable and not (build.install and is_in_host):
+        yield (
+            f"{output.name} has a `prefix-variable`, so it needs its own `build.install`, "
+            "and a place in the package's `requirements.host`."
+        )
+    if build.files and build.install:
+        yield f"{output.name} has both `files` of the package's build and its own `install`."
+    has_build_settings = build.before or build.after or build.cmake_args or build.config_settings
+    if has_build_settings and not build.install:
+        yield f"{output.name} has settings for a build of its own, but no `build.install`."
+
+
+def _torch_bounds(manifest: Manifest) -> Iterator[Entry]:
+    """The requirements that limit torch's version."""
+    for output in manifest.every_output():
+        needs = output.requirements
+        for entry in (*needs.host, *needs.run, *needs.constraints):
+            is_torch = requirements.name_of(entry) in ("pytorch", "libtorch")
+            if is_torch and re.search(r"\d", entry.value):
+                yield entry
+
+
+def _torch_conflicts(manifest: Manifest, variant: Variant) -> Iterator[str]:
     """The run export pins the torch that was linked, so a bound that excludes it cannot be met."""
-    bounds = [
-        entry
-        for wanted in (output.requirements for output in manifest.every_output())
-        for entry in (*wanted.host, *wanted.run, *wanted.constraints)
-        if requirements.name_of(entry) in ("pytorch", "libtorch") and re.search(r"\d", entry.value)
-    ]
-    built = {
-        (entry.value, variant.torch.version): None
-        for variant in variants
-        for entry in bounds
-        if variant.torch and variant.remainder(entry.when) != NEVER
-    }
-    for spec, version in built:
-        if not requirements.admits(spec, version):
+    if variant.torch is None:
+        return
+    version = variant.torch.version
+    for bound in _torch_bounds(manifest):
+        if variant.may_hold(bound.when) and not requirements.admits(bound.value, version):
             yield (
-                f"the project is built against torch {version}, but requires `{spec}`. "
+                f"the project is built against torch {version}, but requires `{bound.value}`. "
                 "Change `matrix.torch` or --torch, or the requirement."
             )
 
 
+def _problems(manifest: Manifest, variants: list[Variant]) -> Iterator[str]:
+    yield from _placeholders(manifest)
+    yield from _license_problems(manifest)
+    yield from _output_name_problems(manifest)
+    yield from _main_build_problems(manifest)
+    for output in manifest.outputs:
+        yield from _output_problems(manifest, output)
+    yield from _credentials(manifest)
+    yield from windows.problems(manifest, variants)
+    for variant in variants:
+        yield from _torch_conflicts(manifest, variant)
+
+
 def check(manifest: Manifest, variants: list[Variant]) -> None:
-    problems = [*_placeholders(manifest), *_licence(manifest), *_outputs(manifest)]
-    problems += _credentials(manifest)
-    problems += windows.problems(manifest, variants)
-    if problems := list(dict.fromkeys([*problems, *_torch_bounds(manifest, variants)])):
-        raise InputError("\n  ".join(problems[:5]))
+    """Raises an InputError that lists the first few problems, if there are any."""
+    problems = list(dict.fromkeys(_problems(manifest, variants)))
+    if problems:
+        raise InputError("\n  ".join(problems[:_MAX_PROBLEMS_SHOWN]))

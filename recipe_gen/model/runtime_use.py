@@ -15,52 +15,80 @@ _PROGRAMS = ("cmake", "ninja")
 
 
 def programs(output: Output) -> list[str]:
-    names = set(map(requirements.name_of, output.requirements.run))
+    """The run requirements that `pip check` would wrongly report as missing."""
+    names = {requirements.name_of(entry) for entry in output.requirements.run}
     return [name for name in _PROGRAMS if name in names]
 
 
-def _row(module: Module) -> dict[str, Any]:
-    keys = {"name", "variants", "device_code", "mixed_archs", "load", "file", "output", "archs"}
-    row = {key: value for key, value in vars(module).items() if key in keys and value is not None}
-    row |= {"dispatched": module.dispatched} if module.dispatched else {}
-    row |= {"loads_after": module.loads_after} if module.loads_after else {}
-    row |= {"uses_cuda": True} if module.uses_cuda else {}
-    return {**row, "functions": module.function_names()}
+def _module_row(module: Module) -> dict[str, Any]:
+    """A module as the op test reads it. Optional keys are left out where they are not set."""
+    row = {
+        "name": module.name,
+        "file": module.file,
+        "output": module.output,
+        "variants": module.variants,
+        "device_code": module.device_code,
+        "archs": module.archs,
+        "mixed_archs": module.mixed_archs,
+        "load": module.load,
+        "dispatched": module.dispatched or None,
+        "loads_after": module.loads_after or None,
+        "uses_cuda": module.uses_cuda or None,
+        "functions": module.function_names(),
+    }
+    return {key: value for key, value in row.items() if value is not None}
 
 
-def _rows(variants: Mapping[str, Variant]) -> list[dict[str, Any]]:
-    """Each module once. Where its `variants` does not say which have it, `only` does."""
-    found: dict[str, tuple[Module, list[str]]] = {}
+def _module_rows(manifest: Manifest, variants: Mapping[str, Variant]) -> list[dict[str, Any]]:
+    """One row for each module. If `variants` does not say which variants have it, `only` does."""
+    distinct: dict[str, Module] = {}  # by their repr, as a Module is not hashable
+    labels: dict[str, list[str]] = {}
     for label, variant in variants.items():
         for module in variant.modules:
-            found.setdefault(repr(module), (module, []))[1].append(label)
+            distinct.setdefault(repr(module), module)
+            labels.setdefault(repr(module), []).append(label)
+
+    separately_built = {output.name: output for output in manifest.outputs if output.build.install}
     rows = []
-    for module, labels in found.values():
-        usual = [label for label, v in variants.items() if module.variants in ("all", v.backend)]
-        rows.append(_row(module) | ({} if labels == usual else {"only": labels}))
+    for key, module in distinct.items():
+        row = _module_row(module)
+        implied_labels = [
+            label
+            for label, variant in variants.items()
+            if module.variants in ("all", variant.backend)
+        ]
+        if labels[key] != implied_labels:
+            row["only"] = labels[key]
+        if module.output in separately_built:
+            row["links_torch"] = separately_built[module.output].requirements.links_torch
+        rows.append(row)
     return rows
 
 
+def _missing_libraries(manifest: Manifest, variants: Mapping[str, Variant]) -> list[str]:
+    entries = []
+    for output in manifest.every_output():
+        entries += output.build.missing_libraries
+    entries = windows.with_driver_dlls(entries, list(variants.values()))
+    return list(dict.fromkeys(entry.value for entry in entries))
+
+
 def _expectations(manifest: Manifest, variants: Mapping[str, Variant]) -> dict[str, Any]:
-    outputs = manifest.every_output()
+    """The op test's part of runtime.json."""
     expected: dict[str, Any] = {
         "links_torch": manifest.requirements.links_torch,
         "targets": {
             label: RECORDED if variant.follows_torch else " ".join(variant.targets)
             for label, variant in variants.items()
         },
-        "modules": _rows(variants),
+        "modules": _module_rows(manifest, variants),
     }
-    own_builds = {o.name: o.requirements.links_torch for o in manifest.outputs if o.build.install}
-    for row in expected["modules"]:
-        if row.get("output") in own_builds:
-            row["links_torch"] = own_builds[row["output"]]
-    given = [entry for output in outputs for entry in output.build.missing_libraries]
-    if missing := windows.with_driver_files(given, [*variants.values()]):
-        expected["missing_libraries"] = list(dict.fromkeys(entry.value for entry in missing))
-    excused = {label: modules.left_out(manifest, variant) for label, variant in variants.items()}
-    if any(excused.values()):
-        expected["left_out"] = excused
+    missing_libraries = _missing_libraries(manifest, variants)
+    if missing_libraries:
+        expected["missing_libraries"] = missing_libraries
+    left_out = {label: modules.left_out(manifest, variant) for label, variant in variants.items()}
+    if any(left_out.values()):
+        expected["left_out"] = left_out
     return expected
 
 

@@ -1,4 +1,4 @@
-"""Chooses and checks arch lists: nvcc's set, within torch's, the platform's and the project's."""
+"""Chooses and checks arch lists. nvcc, torch, the platform and the project each limit them."""
 
 from dataclasses import dataclass
 
@@ -18,54 +18,68 @@ class Limits:
 
 
 def platform_named(name: str) -> str:
-    if name.strip().lower() not in PLATFORMS:
+    platform = name.strip().lower()
+    if platform not in PLATFORMS:
         raise InputError(
             f"{name[:40]!r} is not a known platform. Choose from {', '.join(PLATFORMS)}."
         )
-    return name.strip().lower()
+    return platform
 
 
-def by_kind(archs: ArchList, embedded: bool) -> ArchList | None:
-    """The archs that are Jetsons', or those that are not."""
-    native = [arch for arch in archs.native if arch.is_embedded == embedded]
-    return arch_list(native, set(native) & set(archs.ptx)) if native else None
+def _subset(archs: ArchList, kept: list[Arch]) -> ArchList | None:
+    if not kept:
+        return None
+    return arch_list(kept, [arch for arch in archs.ptx if arch in kept])
 
 
-def _objection(arch: Arch, limits: Limits) -> str | None:
+def only_jetsons(archs: ArchList) -> ArchList | None:
+    """None if nothing is left."""
+    return _subset(archs, [arch for arch in archs.native if arch.is_embedded])
+
+
+def without_jetsons(archs: ArchList) -> ArchList | None:
+    """None if nothing is left."""
+    return _subset(archs, [arch for arch in archs.native if not arch.is_embedded])
+
+
+def _why_unbuildable(arch: Arch, limits: Limits) -> str | None:
     if arch not in limits.toolkit.archs:
         return f"CUDA {limits.toolkit.version} cannot compile for it"
     if limits.torch and arch not in limits.torch.archs:
         return f"torch {limits.torch.version} does not accept it"
     if limits.floor and arch < limits.floor:
         return f"the project's floor is {limits.floor}"
-    for gpu in toolkits.gpus():
-        if gpu.arch == arch.plain and arch.is_embedded and limits.platform != "linux-aarch64":
-            return f"{gpu.name} exists only on linux-aarch64"
+    if arch.is_embedded and limits.platform != "linux-aarch64":
+        for gpu in toolkits.gpus():
+            if gpu.arch == arch.plain:
+                return f"{gpu.name} exists only on linux-aarch64"
     return None
 
 
-def _default(limits: Limits) -> ArchList:
+def _is_buildable(arch: Arch, limits: Limits) -> bool:
+    return _why_unbuildable(arch, limits) is None
+
+
+def _default_archs(limits: Limits) -> ArchList:
+    """The table's default GPUs, and any other, except a Jetson, that their code does not run on."""
     chosen: list[Arch] = []
     for gpu in toolkits.gpus():
-        covered = any(arch.runs_on(gpu.arch) for arch in chosen)
-        if (gpu.default or not (covered or gpu.arch.is_embedded)) and not _objection(
-            gpu.arch, limits
-        ):
+        is_covered = any(arch.runs_on(gpu.arch) for arch in chosen)
+        fills_gap = not is_covered and not gpu.arch.is_embedded
+        if (gpu.default or fills_gap) and _is_buildable(gpu.arch, limits):
             chosen.append(gpu.arch)
     if not chosen:
-        torch = f" with torch {limits.torch.version}" if limits.torch else ""
+        with_torch = f" with torch {limits.torch.version}" if limits.torch else ""
         raise InputError(
-            f"CUDA {limits.toolkit.version}{torch} has no arch at or above the project's floor, "
-            f"{limits.floor}. Choose a newer release."
+            f"CUDA {limits.toolkit.version}{with_torch} has no arch at or above the project's "
+            f"floor, {limits.floor}. Choose a newer release."
         )
     return arch_list(chosen)
 
 
-def choose(limits: Limits, asked: ArchList | None = None) -> ArchList:
-    """The list that was asked for, if every arch in it can be built, or else the default one."""
+def _check_toolkit(limits: Limits) -> None:
     toolkit, torch = limits.toolkit, limits.torch
-    is_on_windows = limits.platform == "win-64" and not toolkit.needs_image
-    if not (is_on_windows or limits.platform in toolkit.pinning.images):
+    if not toolkit.exists_for(limits.platform):
         raise InputError(
             f"CUDA {toolkit.version} does not exist for {limits.platform}. Choose a newer one."
         )
@@ -74,15 +88,27 @@ def choose(limits: Limits, asked: ArchList | None = None) -> ArchList:
             f"torch {torch.version} needs C++{torch.standard}, which CUDA {toolkit.version} lacks. "
             "Choose a newer CUDA or an older torch."
         )
-    if asked is None:
-        return _default(limits)
-    for arch in asked.native:
-        if objection := _objection(arch, limits):
-            valid = " ".join(str(a) for a in sorted(toolkit.archs) if not _objection(a, limits))
+
+
+def _check_archs(requested: ArchList, limits: Limits) -> None:
+    toolkit = limits.toolkit
+    for arch in requested.native:
+        reason = _why_unbuildable(arch, limits)
+        if reason:
+            valid = [str(other) for other in sorted(toolkit.archs) if _is_buildable(other, limits)]
+            choices = " ".join(valid) or "none; take a newer CUDA"
             raise InputError(
-                f"arch {arch} cannot be built: {objection}.\n"
-                f"  With CUDA {toolkit.version}, choose from: {valid or 'none; take a newer CUDA'}"
+                f"arch {arch} cannot be built: {reason}.\n"
+                f"  With CUDA {toolkit.version}, choose from: {choices}"
             )
-        if arch.suffix == "f" and arch.plain in asked.native:
+        if arch.suffix == "f" and arch.plain in requested.native:
             raise InputError(f"nvcc refuses {arch.plain} together with {arch}. Keep one of them.")
-    return asked
+
+
+def choose(limits: Limits, requested: ArchList | None = None) -> ArchList:
+    """The requested list, once it is checked, or without one the default list."""
+    _check_toolkit(limits)
+    if requested is None:
+        return _default_archs(limits)
+    _check_archs(requested, limits)
+    return requested

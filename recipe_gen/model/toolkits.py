@@ -1,4 +1,4 @@
-"""The facts in toolkits.toml, as typed records."""
+"""Facts about CUDA, torch and GPUs, as typed records. toolkits.toml describes their fields."""
 
 import dataclasses
 import functools
@@ -11,14 +11,17 @@ from typing import Any
 import tomli
 
 from recipe_gen.errors import InputError
-from recipe_gen.model import archs
+from recipe_gen.model import archs, conditions
+from recipe_gen.model.conditions import Release
 from recipe_gen.runtime.archs import Arch
 
-PLATFORMS = ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64")
-# What a manifest means by saying nothing, so these never change.
-DEFAULT_CUDAS, DEFAULT_PYTHON = ("12.9", "13.0"), "3.12"
+PLATFORMS = conditions.PLATFORMS
+# The manifest's defaults. Changing one would change what existing manifests mean.
+DEFAULT_CUDAS = ("12.9", "13.0")
+DEFAULT_PYTHON = "3.12"
 # What `init` drafts for: conda-forge has this torch for that Python.
-DRAFT_TORCH, DRAFT_PYTHON = "2.10", "3.13"
+DRAFT_TORCH = "2.10"
+DRAFT_PYTHON = "3.13"
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,15 @@ class Pinning:
 class Toolkit:
     version: str
     archs: frozenset[Arch]
-    standards: tuple[str, ...]
-    gcc: tuple[int, int]
+    standards: tuple[str, ...]  # of C++, like "17"
+    gcc: tuple[int, int]  # the oldest and the newest major that nvcc accepts
     pinning: Pinning
     source: str
+
+    def exists_for(self, platform: str) -> bool:
+        if platform == "win-64":
+            return not self.needs_image
+        return platform in self.pinning.images
 
     @property
     def needs_image(self) -> bool:
@@ -98,8 +106,8 @@ class Toolkit:
 class Torch:
     version: str
     archs: frozenset[Arch]
-    standard: str
-    gcc_max: Mapping[str, int]
+    standard: str  # of C++
+    gcc_max: Mapping[str, int]  # by CUDA release
 
 
 @dataclass(frozen=True)
@@ -116,21 +124,25 @@ def _table() -> dict[str, Any]:
     return tomli.loads(resources.files(__package__).joinpath("toolkits.toml").read_text("utf-8"))
 
 
-def release(version: str, of: str = "CUDA") -> tuple[int, int]:
-    """(12, 9) for "12.9" or "12.9.1"."""
-    if not (match := re.fullmatch(r"(\d{1,3})\.(\d{1,3})(\.\d{1,4})?", version.strip(), re.ASCII)):
-        raise InputError(f"{version[:40]!r} is not a {of} version. Expected MAJOR.MINOR.")
+def release(version: str, product: str = "CUDA") -> Release:
+    """(12, 9) for "12.9" or "12.9.1". `product` is for the error message."""
+    match = re.fullmatch(r"(\d{1,3})\.(\d{1,3})(\.\d{1,4})?", version.strip(), re.ASCII)
+    if not match:
+        raise InputError(f"{version[:40]!r} is not a {product} version. Expected MAJOR.MINOR.")
     return int(match[1]), int(match[2])
 
 
-def short(version: str, of: str = "CUDA") -> str:
-    return "{}.{}".format(*release(version, of))
+def short(version: str, product: str = "CUDA") -> str:
+    """The version without its patch number."""
+    major, minor = release(version, product)
+    return f"{major}.{minor}"
 
 
 @functools.cache
 def gpus() -> list[Gpu]:
-    found = [Gpu(Arch.named(arch), **row) for arch, row in _table()["gpus"].items()]
-    return sorted(found, key=lambda gpu: gpu.arch)
+    """NVIDIA's GPUs, oldest arch first."""
+    unsorted = [Gpu(Arch.named(arch), **row) for arch, row in _table()["gpus"].items()]
+    return sorted(unsorted, key=lambda gpu: gpu.arch)
 
 
 def amd_gpus() -> dict[str, AmdGpu]:
@@ -143,12 +155,12 @@ def libraries() -> list[Library]:
 
 @functools.cache
 def shared_libraries() -> list[SharedLibrary]:
-    rows = _table()["shared-libraries"]
-    return [
-        SharedLibrary(library, link, **{"files": link, **rows[link]})
-        for library in libraries()
-        for link in library.links
-    ]
+    records = []
+    for library in libraries():
+        for link in library.links:
+            row = {"files": link, **_table()["shared-libraries"][link]}
+            records.append(SharedLibrary(library, link, **row))
+    return records
 
 
 def cpu_pinning() -> Pinning:
@@ -171,7 +183,7 @@ def msvc() -> str:
 
 
 def torch_cudas_on_windows() -> dict[str, str]:
-    """By the release that conda-forge builds torch with on Linux, where Windows has another."""
+    """Maps the CUDA release of conda-forge's torch on Linux to that on Windows, if it differs."""
     return dict(_table()["windows"]["torch-cudas"])
 
 
@@ -181,68 +193,102 @@ def cuda_arch_version(toolkit: Toolkit) -> str | None:
     return versions.get(toolkit.version.partition(".")[0])
 
 
+def _library_named(name: str) -> Library | None:
+    return next((library for library in libraries() if library.name == name), None)
+
+
 def is_linked(name: str) -> bool:
-    """Whether a CUDA library is more than headers. One that is not known is taken to be."""
-    return next((bool(library.links) for library in libraries() if library.name == name), True)
+    """Whether a CUDA library is more than headers. An unknown one is assumed to be."""
+    library = _library_named(name)
+    return library is None or bool(library.links)
 
 
 def library_package(name: str) -> str:
     """conda-forge's package with a CUDA library's headers."""
-    known = (library.host for library in libraries() if library.name == name)
-    return next(known, None) or f"{name}-dev"
+    library = _library_named(name)
+    if library and library.host:
+        return library.host
+    return f"{name}-dev"
 
 
 def releases() -> list[str]:
+    """The CUDA releases in the table, oldest first."""
     return list(_table()["cuda"])
 
 
 def torches() -> list[Torch]:
-    """Each release that differs from the one before it."""
+    """Each torch release that differs from the one before it, oldest first."""
     return [torch(version) for version in _table()["torch"]]
 
 
 def torch_builds() -> list[TorchBuild]:
-    """From the one that `init` drafts for, to the older ones, and then to the newer."""
+    """In the order in which `init` tries them: DRAFT_TORCH, ever older ones, and then the newer."""
     builds = [TorchBuild(version, **row) for version, row in _table()["torch-builds"].items()]
-    usual = [build.version for build in builds].index(DRAFT_TORCH)
-    return builds[usual::-1] + builds[usual + 1 :]
+    first_newer = [build.version for build in builds].index(DRAFT_TORCH) + 1
+    return [*reversed(builds[:first_newer]), *builds[first_newer:]]
 
 
-def end_of_major(major: int) -> tuple[int, int]:
-    """The first release number that this major will not reach. Only the newest still grows."""
-    known = list(map(release, releases()))
-    if major == known[-1][0]:
+def end_of_major(major: int) -> Release:
+    """The first release number that this CUDA major will not reach. Only the newest still grows."""
+    known = [release(version) for version in releases()]
+    newest_major, _ = known[-1]
+    if major == newest_major:
         return major + 1, 0
-    return major, max(minor for other, minor in known if other == major) + 1
+    last_minor = max(minor for known_major, minor in known if known_major == major)
+    return major, last_minor + 1
+
+
+def _cuda_row(version: str) -> Any:
+    rows = _table()["cuda"]
+    if version in rows:
+        return rows[version]
+    newest = releases()[-1]
+    is_newer = release(version) > release(newest)
+    if is_newer and release(version)[0] == release(newest)[0]:
+        return rows[newest]  # a minor release drops no arch
+    message = f"CUDA {version} is not a known release. Choose from {', '.join(rows)}."
+    if is_newer:
+        message += " Or upgrade recipe-gen."
+    raise InputError(message)
 
 
 def toolkit(version: str) -> Toolkit:
-    rows, version = _table()["cuda"], short(version)
-    newest = releases()[-1]
-    # A minor release drops no arch, so one that is newer than the table has the newest row's.
-    is_next = release(newest) < release(version) < end_of_major(release(newest)[0])
-    if version not in rows and not is_next:
-        upgrade = " Or upgrade recipe-gen." if release(version) > release(newest) else ""
-        raise InputError(
-            f"CUDA {version} is not a known release. Choose from {', '.join(rows)}.{upgrade}"
-        )
-    row = rows[newest if is_next else version]
-    supported = frozenset(archs.parse(f"{row['archs']} {row['suffixed']}").native)
-    standards, (oldest, newest) = tuple(row["standards"].split()), row["gcc"]
-    pinning = Pinning(**row["conda-forge"])
-    return Toolkit(version, supported, standards, (oldest, newest), pinning, row["source"])
+    version = short(version)
+    row = _cuda_row(version)
+    oldest_gcc, newest_gcc = row["gcc"]
+    return Toolkit(
+        version=version,
+        archs=frozenset(archs.parse(f"{row['archs']} {row['suffixed']}").native),
+        standards=tuple(row["standards"].split()),
+        gcc=(oldest_gcc, newest_gcc),
+        pinning=Pinning(**row["conda-forge"]),
+        source=row["source"],
+    )
 
 
 def toolkit_named(version: str) -> Toolkit | None:
-    return None if version.strip().lower() in ("none", "cpu") else toolkit(version)
+    """None for "none" or "cpu", which name the CPU variant."""
+    if version.strip().lower() in ("none", "cpu"):
+        return None
+    return toolkit(version)
+
+
+def _torch_row(version: str) -> Any:
+    """A release with no row is like the nearest earlier one of the same major."""
+    rows = _table()["torch"]
+    major, minor = release(version, "torch")
+    for known in reversed(rows):
+        if (major, 0) <= release(known) <= (major, minor):
+            return rows[known]
+    oldest, *_, newest = rows
+    raise InputError(f"torch {version} is not a known release. Known: {oldest} to {newest}.")
 
 
 def torch(version: str) -> Torch:
-    rows, wanted = _table()["torch"], release(version, "torch")
-    known = [name for name in rows if release(name) <= wanted and release(name)[0] == wanted[0]]
-    if not known:
-        oldest, *_, newest = rows
-        raise InputError(f"torch {version} is not a known release. Known: {oldest} to {newest}.")
-    row = rows[known[-1]]
-    allowed = frozenset(archs.parse(row["archs"]).native)
-    return Torch(version.strip(), allowed, row["standard"], row.get("gcc-max", {}))
+    row = _torch_row(version)
+    return Torch(
+        version=version.strip(),
+        archs=frozenset(archs.parse(row["archs"]).native),
+        standard=row["standard"],
+        gcc_max=row.get("gcc-max", {}),
+    )

@@ -1,9 +1,10 @@
-"""One build of a project, with everything about it resolved."""
+"""One build of a project: a platform, a backend, and what follows from them."""
 
 from dataclasses import dataclass
 
 from recipe_gen.model import conditions
-from recipe_gen.model.conditions import ALWAYS, NEVER, Condition, Entry, Span, Term
+from recipe_gen.model.archs import without_features
+from recipe_gen.model.conditions import ALWAYS, NEVER, Condition, Entry, Release, Span, Term
 from recipe_gen.model.manifest import Module
 from recipe_gen.model.toolkits import Pinning, Toolkit, Torch, release
 from recipe_gen.runtime.archs import ArchList
@@ -13,64 +14,82 @@ from recipe_gen.runtime.archs import ArchList
 class Variant:
     platform: str
     pinning: Pinning
-    toolkit: Toolkit | None = None  # set in CUDA variants, like `archs`
-    archs: ArchList | None = None
+    toolkit: Toolkit | None = None  # set in CUDA variants
+    archs: ArchList | None = None  # set in CUDA variants
     torch: Torch | None = None  # set when the project links torch
     amd_archs: tuple[str, ...] = ()  # set in the ROCm variant
-    until: tuple[int, int] | None = None  # it also serves later CUDA releases, before this one
+    until: Release | None = None  # it also serves later CUDA releases, before this one
     jetson: bool = False
     gcc_ceiling: str | None = None
-    follows_torch: bool = False  # `archs` then gives way to torch's own list, at build time
+    follows_torch: bool = False  # torch's own arch list replaces `archs` at build time
     env: tuple[tuple[str, Entry], ...] = ()  # what it exports, besides what all variants do
     modules: tuple[Module, ...] = ()
 
     @property
-    def key(self) -> str:
-        """The value of conda's cuda_compiler_version, or "rocm"."""
-        return self.toolkit.version if self.toolkit else "rocm" if self.amd_archs else "None"
+    def backend(self) -> str:
+        if self.toolkit:
+            return "cuda"
+        return "rocm" if self.amd_archs else "cpu"
 
     @property
-    def backend(self) -> str:
-        return "cuda" if self.toolkit else "rocm" if self.amd_archs else "cpu"
+    def key(self) -> str:
+        """The value of conda's cuda_compiler_version, or "rocm"."""
+        if self.toolkit:
+            return self.toolkit.version
+        return "rocm" if self.amd_archs else "None"
+
+    @property
+    def name(self) -> str:
+        """How its build string starts: cpu, rocm, or like cuda129."""
+        if self.toolkit:
+            return "cuda" + self.toolkit.version.replace(".", "")
+        return self.backend
 
     @property
     def is_windows(self) -> bool:
         return self.platform.startswith("win")
 
     @property
-    def name(self) -> str:
-        """How its build string starts."""
-        return f"cuda{self.key.replace('.', '')}" if self.toolkit else self.backend
+    def needs_image(self) -> bool:
+        """Whether its CUDA toolkit comes from a Docker image, and not from conda."""
+        return self.toolkit is not None and self.toolkit.needs_image
 
     @property
     def targets(self) -> list[str]:
-        """What its fatbins must hold."""
-        return self.archs.targets if self.archs else [a.partition(":")[0] for a in self.amd_archs]
+        """What its GPU code must be compiled for, like sm_80, compute_90 or gfx90a."""
+        if self.archs:
+            return self.archs.targets
+        return [without_features(arch) for arch in self.amd_archs]
 
     @property
     def span(self) -> Span:
-        """The CUDA releases that it serves."""
+        """The CUDA releases that a CUDA variant serves."""
         major, minor = release(self.key)
-        return (major, minor), self.until or (major, minor + 1)
-
-    def _settle(self, term: Term) -> Condition:
-        if term.subject == "cuda" and term.operator:
-            if not self.toolkit:
-                return NEVER
-            (first, end), (low, high) = self.span, term.span
-            is_inside, is_outside = low <= first and end <= high, end <= low or high <= first
-            return ALWAYS if is_inside else NEVER if is_outside else term
-        if term.operator or term.subject not in conditions.WORDS or term == conditions.CROSS:
-            return term
-        true = {
-            self.backend,
-            "win" if self.is_windows else "unix",
-            *(part.subject for part in conditions.terms(conditions.on(self.platform))),
-        }
-        return (
-            ALWAYS if term.subject in true or (term == conditions.JETSON and self.jetson) else NEVER
-        )
+        return Span((major, minor), self.until or (major, minor + 1))
 
     def remainder(self, condition: Condition) -> Condition:
-        """ALWAYS or NEVER, or else the part of a condition that only the builder can settle."""
-        return conditions.rewritten(condition, self._settle)
+        """ALWAYS or NEVER, or else the part of a condition that only the builder can decide."""
+        return conditions.rewritten(condition, self._decide)
+
+    def may_hold(self, condition: Condition) -> bool:
+        """Whether a condition can hold in some build of this variant."""
+        return self.remainder(condition) != NEVER
+
+    def always_holds(self, condition: Condition) -> bool:
+        """Whether a condition holds in every build of this variant."""
+        return self.remainder(condition) == ALWAYS
+
+    def _decide(self, term: Term) -> Condition:
+        if not term.is_word:
+            return self._decide_cuda_comparison(term) if term.subject == "cuda" else term
+        if term == conditions.CROSS or term.subject not in conditions.WORDS:
+            return term
+        if term == conditions.JETSON:
+            return conditions.constant(self.jetson)
+        true_words = {self.backend, *conditions.platform_words(self.platform)}
+        return conditions.constant(term.subject in true_words)
+
+    def _decide_cuda_comparison(self, term: Term) -> Condition:
+        if not self.toolkit or not term.span.overlaps(self.span):
+            return NEVER
+        return ALWAYS if term.span.includes(self.span) else term

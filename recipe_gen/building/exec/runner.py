@@ -163,7 +163,7 @@ def _exported(switches: Switches, variant: Variant) -> dict[str, _Variable]:
         if rewritten(entry.when, _here) != ALWAYS:
             continue
         value = entry.value
-        adds = isinstance(value, Expand) and (name, "") in value.parts()
+        adds = isinstance(value, Expand) and value.extends_variable
         if name in os.environ and name not in lists and not adds:
             exported[name] = _Variable(os.environ[name], f"${name}")
         elif isinstance(value, Expand):

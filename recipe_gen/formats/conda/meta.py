@@ -1,17 +1,20 @@
 """meta.yaml, for conda-build."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
 from recipe_gen.files.output import NOTICE
 from recipe_gen.formats import cuda_license
 from recipe_gen.formats.conda import sections, yaml_text
-from recipe_gen.formats.conda.yaml_text import When
+from recipe_gen.formats.conda.yaml_text import Section, When
 from recipe_gen.formats.selectors import META
 from recipe_gen.model.conditions import Condition, all_of, any_of
 from recipe_gen.model.entries import Jinja
 from recipe_gen.model.plan import Output, Plan, Source
 from recipe_gen.model.toolkits import release
+
+
+def _statement(code: str) -> str:
+    return "{% " + code + " %}"
 
 
 def _driver_override(plan: Plan) -> list[str]:
@@ -22,96 +25,129 @@ def _driver_override(plan: Plan) -> list[str]:
     newest = max(releases, key=release)
     return [
         "# The builder has to solve for __cuda with no driver. In a feedstock, the CI sets this.",
-        f'{{% set _ = os.environ.setdefault("CONDA_OVERRIDE_CUDA", "{newest}") %}}',
+        _statement(f'set _ = os.environ.setdefault("CONDA_OVERRIDE_CUDA", "{newest}")'),
         "",
     ]
 
 
-def _header(plan: Plan) -> Iterator[str]:
-    package, (*ahead, usual) = plan.manifest.package, plan.build_offsets
-    yield f"# {NOTICE}"
-    yield f'{{% set version = "{package.version}" %}}'
-    yield f"{{% set build = {package.build_number} %}}"
-    yield ""
-    yield from _driver_override(plan)
-    yield (
-        "# The higher build number makes the solver prefer a CUDA build wherever __cuda is present."
-    )
-    yield f"{{% if {META(usual.when)} %}}"
-    yield f"{{% set build = build + {usual.value} %}}"
-    yield '{% set variant = "cuda" ~ (cuda_compiler_version | replace(".", "")) %}'
-    yield "{% else %}"
-    yield '{% set variant = "cpu" %}'
-    yield "{% endif %}"
+def _variant_and_build_number(plan: Plan) -> list[str]:
+    """Sets `variant`, which starts the build string, and adds the variant's offset to `build`."""
+    *preferred, any_cuda = plan.build_offsets
+    lines = [
+        "# The higher build number makes the solver prefer a CUDA build "
+        "wherever __cuda is present.",
+        _statement(f"if {META.spell(any_cuda.when)}"),
+        _statement(f"set build = build + {any_cuda.amount}"),
+        _statement('set variant = "cuda" ~ (cuda_compiler_version | replace(".", ""))'),
+        _statement("else"),
+        _statement('set variant = "cpu"'),
+        _statement("endif"),
+    ]
     for label in plan.manifest.build.labels:
-        selector = f"  # [{META(label.when)}]" if META(label.when) else ""
-        yield f'{{% set variant = variant ~ "_{label.value}" %}}{selector}'
-    if ahead:
-        yield "# It sees the driver, not the GPU, so the build for the most GPUs comes first."
-    for entry in ahead:
-        yield f"{{% if {META(entry.when)} %}}"
-        yield f"{{% set build = build + {entry.value - usual.value} %}}"
-        yield "{% endif %}"
+        line = _statement(f'set variant = variant ~ "_{label.value}"')
+        if selector := META.spell(label.when):
+            line += f"  # [{selector}]"
+        lines.append(line)
+    if preferred:
+        lines.append(
+            "# It sees the driver, not the GPU, so the build for the most GPUs comes first."
+        )
+    for offset in preferred:
+        lines += [
+            _statement(f"if {META.spell(offset.when)}"),
+            _statement(f"set build = build + {offset.amount - any_cuda.amount}"),
+            _statement("endif"),
+        ]
+    return lines
+
+
+def _header(plan: Plan) -> str:
+    package = plan.manifest.package
+    lines = [
+        f"# {NOTICE}",
+        _statement(f'set version = "{package.version}"'),
+        _statement(f"set build = {package.build_number}"),
+        "",
+        *_driver_override(plan),
+        *_variant_and_build_number(plan),
+    ]
     if plan.has_jetson:
-        yield "# conda-build finds a variant key by its use in a selector:  # [arm_variant_type]"
+        lines.append(
+            "# conda-build finds a variant key by its use in a selector:  # [arm_variant_type]"
+        )
+    return "\n".join(lines) + "\n"
 
 
-def _source(source: Source) -> dict[str, Any]:
-    """A selector applies to one line, so each line has the source's."""
-    is_archive = source.path and source.sha256
+def _source(source: Source) -> Section:
+    """A selector applies to one line, so every line repeats the source's."""
+    url, path = source.url, source.path
+    if source.path and source.sha256:  # a local archive, which conda-build unpacks only as a URL
+        url, path = source.path, None
+    patches = [
+        When(patch.value, META.spell(all_of(source.when, patch.when))) for patch in source.patches
+    ]
     fields = {
-        "url": source.path if is_archive else source.url,
-        "path": None if is_archive else source.path,
+        "url": url,
+        "path": path,
         "git_url": source.git,
         "git_rev": source.rev,
         "sha256": source.sha256,
         "fn": source.file_name,
         "folder": source.folder,
+        "patches": patches,
     }
-    patches = [When(p.value, META(all_of(source.when, p.when))) for p in source.patches]
-    given = {**fields, "patches": patches}.items()
-    return {key: When(value, META(source.when)) for key, value in given if value}
+    return {key: When(value, META.spell(source.when)) for key, value in fields.items() if value}
 
 
-def _skip(rules: list[Condition]) -> When | None:
-    return When(True, META(any_of(*rules))) if rules else None
+def _skip(rules: Sequence[Condition]) -> When | None:
+    return When(True, META.spell(any_of(*rules))) if rules else None
 
 
-def _build(output: Output, skip: list[Condition]) -> dict[str, Any]:
-    python = "py{{ CONDA_PY }}" if output.for_each_python else ""
+def _build_string(output: Output) -> Jinja:
+    if output.for_each_python:
+        return Jinja("{{ variant }}_py{{ CONDA_PY }}h{{ PKG_HASH }}_{{ build }}")
+    return Jinja("{{ variant }}_h{{ PKG_HASH }}_{{ build }}")
+
+
+def _build(plan: Plan, output: Output) -> Section:
     needs = output.requirements
     return {
         "number": Jinja("{{ build }}"),
-        "string": Jinja(f"{{{{ variant }}}}_{python}h{{{{ PKG_HASH }}}}_{{{{ build }}}}"),
-        "skip": _skip(skip + output.skip),
+        "string": _build_string(output),
+        "skip": _skip(plan.skip + output.skip),
         "python_version_independent": When(True, "is_abi3") if output.abi3 else None,
+        # A solver prefers the build with the fewest features.
         "track_features": [
-            When(f"{output.name}-p-{n}", META(rule)) for n, rule in enumerate(output.demote)
+            When(f"{output.name}-p-{index}", META.spell(rule))
+            for index, rule in enumerate(output.demote)
         ],
         "entry_points": sections.listed(output.entry_points, META),
-        "run_exports": sections.specs(needs["run_exports"], META),
-        "ignore_run_exports": sections.listed(needs["ignore_run_exports"], META),
-        "ignore_run_exports_from": sections.listed(needs["ignore_run_exports_from"], META),
+        "run_exports": sections.meta_specs(needs.run_exports),
+        "ignore_run_exports": sections.listed(needs.ignore_run_exports, META),
+        "ignore_run_exports_from": sections.listed(needs.ignore_run_exports_from, META),
         "missing_dso_whitelist": sections.listed(output.missing_libraries, META),
     }
 
 
-def _requirements(output: Output) -> dict[str, Any]:
-    names = {"build": "build", "host": "host", "run": "run", "constraints": "run_constrained"}
+def _requirements(output: Output) -> Section:
+    needs = output.requirements
     return {
-        key: sections.specs(output.requirements.get(ours, ()), META) for ours, key in names.items()
+        "build": sections.meta_specs(needs.build),
+        "host": sections.meta_specs(needs.host),
+        "run": sections.meta_specs(needs.run),
+        "run_constrained": sections.meta_specs(needs.constraints),
     }
 
 
-def _package(output: Output, skip: list[Condition]) -> dict[str, Any]:
+def _package_sections(plan: Plan, output: Output) -> Section:
     test = output.test
     return {
-        "build": _build(output, skip),
+        "build": _build(plan, output),
         "requirements": _requirements(output),
         "test": {
             "files": sections.listed(test.files, META),
             "source_files": sections.listed(test.source_files, META),
-            "requires": sections.specs(test.requires, META),
+            "requires": sections.meta_specs(test.requires),
             "imports": sections.listed(test.imports, META),
             "commands": sections.listed(test.commands, META),
         },
@@ -119,52 +155,66 @@ def _package(output: Output, skip: list[Condition]) -> dict[str, Any]:
 
 
 def _files(plan: Plan, output: Output) -> list[When]:
-    """Python's package links lib/python3.1 to its folder, and conda-build would ship that link."""
-    has_two_digits = all(len(version) > len("3.9") for version in plan.pythons)
-    folder = "lib/python3.??*/" if has_two_digits else "lib/python*/"
-    return [When(e.value.replace("lib/python*/", folder), META(e.when)) for e in output.files]
+    """Python's package links lib/python3.1 to its folder, and lib/python*/ would ship that link."""
+    has_two_digit_minors = all(release(version) >= (3, 10) for version in plan.pythons)
+    files = []
+    for entry in output.files:
+        pattern = entry.value
+        if has_two_digit_minors:
+            pattern = pattern.replace("lib/python*/", "lib/python3.??*/")
+        files.append(When(pattern, META.spell(entry.when)))
+    return files
 
 
-def _about(plan: Plan, output: Output | None = None) -> dict[str, Any]:
-    licenses = sections.listed(cuda_license.license_files(plan, output), META)
-    return sections.about(plan, licenses, "home", "dev_url", "doc_url")
+def _about(plan: Plan, output: Output | None = None) -> Section:
+    package = plan.manifest.package
+    return {
+        "home": package.homepage,
+        "dev_url": package.repository,
+        "doc_url": package.documentation,
+        "summary": package.summary,
+        "description": package.description,
+        "license": package.license,
+        "license_file": sections.listed(cuda_license.license_files(plan, output), META),
+    }
 
 
-def _several(plan: Plan) -> dict[str, Any]:
+def _output(plan: Plan, output: Output) -> Section:
+    section: Section = {
+        "name": output.name,
+        "script": sections.script_file(plan, output.script) if output.script else None,
+        "files": _files(plan, output),
+        **_package_sections(plan, output),
+    }
+    if output.is_metapackage and plan.has_cuda:
+        # It may be packed before any script has fetched NVIDIA's licence, and needs none.
+        section["about"] = _about(plan, output)
+    return section
+
+
+def _multi_output_sections(plan: Plan) -> Section:
     """The top level holds the build that outputs share, if they do."""
     shared = plan.shared_build
-    outputs = [
-        {
-            "name": output.name,
-            "script": output.script and sections.script_file(plan, output.script),
-            "files": _files(plan, output),
-            **_package(output, plan.skip),
-            # It may be packed before any script has fetched NVIDIA's licence, and needs none.
-            "about": _about(plan, output) if output.is_metapackage and plan.has_cuda else None,
-        }
-        for output in plan.outputs
-    ]
+    skip = plan.skip + shared.skip if shared else plan.skip
     return {
-        "build": {
-            "number": Jinja("{{ build }}"),
-            "skip": _skip(plan.skip + (shared.skip if shared else [])),
-        },
-        "requirements": shared and _requirements(shared),
-        "outputs": outputs,
+        "build": {"number": Jinja("{{ build }}"), "skip": _skip(skip)},
+        "requirements": _requirements(shared) if shared else None,
+        "outputs": [_output(plan, output) for output in plan.outputs],
     }
 
 
 def text(plan: Plan) -> str:
-    first, *others = plan.outputs
-    sources = list(map(_source, plan.sources))
+    main = plan.outputs[0]
+    if len(plan.outputs) == 1:
+        name, body = main.name, _package_sections(plan, main)
+    else:
+        name, body = f"{main.name}-split", _multi_output_sections(plan)
+    sources = [_source(source) for source in plan.sources]
     recipe = {
-        "package": {
-            "name": first.name + "-split" * bool(others),
-            "version": Jinja('"{{ version }}"'),
-        },
-        "source": sources if sources[1:] else sources[0],
-        **(_several(plan) if others else _package(first, plan.skip)),
+        "package": {"name": name, "version": Jinja('"{{ version }}"')},
+        "source": sources[0] if len(sources) == 1 else sources,
+        **body,
         "about": _about(plan),
         "extra": sections.extra(plan),
     }
-    return "\n".join(_header(plan)) + "\n\n" + yaml_text.dump(recipe)
+    return f"{_header(plan)}\n{yaml_text.dump(recipe)}"

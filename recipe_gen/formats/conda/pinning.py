@@ -1,104 +1,129 @@
 """conda_build_config.yaml: a local stand-in for conda-forge's pinning."""
 
-from typing import Any
-
 from recipe_gen.files.output import NOTICE
 from recipe_gen.formats.conda import yaml_text
-from recipe_gen.formats.conda.yaml_text import When
+from recipe_gen.formats.conda.yaml_text import Section, When
 from recipe_gen.formats.selectors import META
 from recipe_gen.model import conditions, toolkits
+from recipe_gen.model.conditions import system_of
 from recipe_gen.model.plan import Plan
 from recipe_gen.model.toolkits import release
 from recipe_gen.model.variant import Variant
 
-_ON_LINUX = {"c_compiler": "gcc", "cxx_compiler": "gxx", "c_stdlib": "sysroot"}
-_ON_MACOS = {
-    "c_compiler": "clang",
-    "cxx_compiler": "clangxx",
-    "c_stdlib": "macosx_deployment_target",
-}
-_ON_WINDOWS = {"c_compiler": toolkits.msvc(), "cxx_compiler": toolkits.msvc(), "c_stdlib": "vs"}
-_TOOLS = {"linux": _ON_LINUX, "osx": _ON_MACOS, "win": _ON_WINDOWS}
-_UNIX_KEYS = (
-    *("c_compiler_version", "cxx_compiler_version", "c_stdlib_version"),
-    *("cdt_name", "docker_image"),
+# MSVC's version is in its package's name, so Windows has no use for these.
+_UNIX_ONLY_KEYS = (
+    "c_compiler_version",
+    "cxx_compiler_version",
+    "c_stdlib_version",
+    "cdt_name",
+    "docker_image",
 )
 
 
 def image(variant: Variant) -> str:
+    """The Docker image in which conda-forge builds a variant."""
     return f"quay.io/condaforge/{variant.pinning.images.get(variant.platform, 'none')}"
 
 
-def _python(version: str) -> str:
+def _python_pin(version: str) -> str:
     """With the build string that excludes PyPy and free-threaded builds."""
-    return f"{version}.* *_" + (
-        "cpython" if release(version) < (3, 13) else f"cp{version.replace('.', '')}"
-    )
+    if release(version) < (3, 13):
+        return f"{version}.* *_cpython"
+    return f"{version}.* *_cp{version.replace('.', '')}"
 
 
-def _row(plan: Plan, variant: Variant) -> dict[str, str]:
-    """A variant's value of each key that goes with the CUDA version."""
-    pinning, variants = variant.pinning, plan.variants.values()
-    is_macos = variant.platform.startswith("osx")
-    compiler, stdlib = toolkits.macos() if is_macos else (pinning.gcc, pinning.glibc)
-    row = {
+def _compiler_names(plan: Plan) -> Section:
+    names = {
+        "c_compiler": {"linux": "gcc", "osx": "clang", "win": toolkits.msvc()},
+        "cxx_compiler": {"linux": "gxx", "osx": "clangxx", "win": toolkits.msvc()},
+        "c_stdlib": {"linux": "sysroot", "osx": "macosx_deployment_target", "win": "vs"},
+    }
+    systems = sorted({system_of(platform) for platform in plan.platforms})
+    section: Section = {}
+    for key, by_system in names.items():
+        if len(systems) == 1:
+            section[key] = [by_system[systems[0]]]
+        else:
+            section[key] = [When(by_system[system], system) for system in systems]
+    return section
+
+
+def _variant_values(plan: Plan, variant: Variant) -> dict[str, str]:
+    """A variant's value of each key that is zipped with the CUDA version."""
+    pinning = variant.pinning
+    compiler_version, stdlib_version = pinning.gcc, pinning.glibc
+    if system_of(variant.platform) == "osx":
+        compiler_version, stdlib_version = toolkits.macos()
+    values = {
         "cuda_compiler": pinning.compiler,
         "cuda_compiler_version": variant.key,
-        "c_compiler_version": compiler,
-        "cxx_compiler_version": compiler,
-        "c_stdlib_version": stdlib,
+        "c_compiler_version": compiler_version,
+        "cxx_compiler_version": compiler_version,
+        "c_stdlib_version": stdlib_version,
     }
-    if variant.is_windows:  # MSVC's version is in its package's name
-        row = {key: value for key, value in row.items() if key not in _UNIX_KEYS}
-    elif any(v.toolkit and v.toolkit.needs_image for v in variants):
-        row |= {"cdt_name": pinning.cdt, "docker_image": image(variant)}
+    if any(other.needs_image for other in plan.variants.values()):
+        values["cdt_name"] = pinning.cdt
+        values["docker_image"] = image(variant)
     if plan.has_jetson:
-        row["arm_variant_type"] = "tegra" if variant.jetson else "sbsa"
+        values["arm_variant_type"] = "tegra" if variant.jetson else "sbsa"
     if variant.torch:
-        row |= {"pytorch": variant.torch.version, "libtorch": variant.torch.version}
-    return row
+        values["pytorch"] = variant.torch.version
+        values["libtorch"] = variant.torch.version
+    if variant.is_windows:
+        return {key: value for key, value in values.items() if key not in _UNIX_ONLY_KEYS}
+    return values
 
 
-def _selector(plan: Plan, platforms: list[str]) -> str:
+def _platform_selector(plan: Plan, platforms: list[str]) -> str:
+    """The shortest selector for some of the plan's platforms."""
     if platforms == plan.platforms:
         return ""
-    system = platforms[0].partition("-")[0]
-    is_whole_system = platforms == [name for name in plan.platforms if name.startswith(system)]
-    return system if is_whole_system else META(conditions.any_of(*map(conditions.on, platforms)))
+    system = system_of(platforms[0])
+    if platforms == [platform for platform in plan.platforms if system_of(platform) == system]:
+        return system
+    return META.spell(conditions.any_of(*map(conditions.on, platforms)))
 
 
-def _zipped(plan: Plan) -> dict[str, list[When]]:
-    rows: dict[tuple[tuple[str, str], ...], list[str]] = {}
+def _zipped_values(plan: Plan) -> dict[str, list[When]]:
+    """The zipped keys' lists. Variants that differ only in their platform share one position."""
+    platforms_by_values: dict[tuple[tuple[str, str], ...], list[str]] = {}
     for variant in plan.variants.values():
-        rows.setdefault(tuple(_row(plan, variant).items()), []).append(variant.platform)
-    columns: dict[str, list[When]] = {}
-    for row, platforms in rows.items():
-        selector = _selector(plan, platforms)
-        for key, value in row:
-            # Without a selector, conda-smithy's linter takes a glibc for a macOS version.
-            system = platforms[0].partition("-")[0] if key == "c_stdlib_version" else ""
-            columns.setdefault(key, []).append(When(value, selector or system))
-    return columns
+        values = tuple(_variant_values(plan, variant).items())
+        platforms_by_values.setdefault(values, []).append(variant.platform)
+
+    lists: dict[str, list[When]] = {}
+    for values, platforms in platforms_by_values.items():
+        for key, value in values:
+            selector = _platform_selector(plan, platforms)
+            if key == "c_stdlib_version" and not selector:
+                # Without one, conda-smithy's linter takes a glibc for a macOS version.
+                selector = system_of(platforms[0])
+            lists.setdefault(key, []).append(When(value, selector))
+    return lists
 
 
 def text(plan: Plan) -> str:
-    zipped, systems = _zipped(plan), {name.partition("-")[0] for name in plan.platforms}
-    tools = [(name, row) for name, row in _TOOLS.items() if name in systems]
-    where = {key: "unix" * (plan.has_windows and key in _UNIX_KEYS) for key in zipped}
-    config: dict[str, Any] = {
+    config: Section = {}
+    if len(plan.platforms) == 1:
         # With several, the builder is told which one, or else takes the machine's.
-        "target_platform": None if plan.platforms[1:] else plan.platforms,
-        "python": list(map(_python, plan.pythons)),
-        **{
-            key: [When(row[key], name if tools[1:] else "") for name, row in tools]
-            for key in _ON_LINUX
-        },
-        **{key: When(values, where[key]) for key, values in zipped.items()},
-    }
-    groups: list[list[Any]] = [[When(key, where[key]) for key in zipped]]
+        config["target_platform"] = plan.platforms
+    config["python"] = [_python_pin(version) for version in plan.pythons]
+    config |= _compiler_names(plan)
+
+    zipped_with_cuda = []
+    for key, values in _zipped_values(plan).items():
+        selector = "unix" if plan.has_windows and key in _UNIX_ONLY_KEYS else ""
+        config[key] = When(values, selector)
+        zipped_with_cuda.append(When(key, selector))
+    zip_keys = [zipped_with_cuda]
+
     if any(output.abi3 for output in plan.outputs):
-        oldest = [version == plan.pythons[0] for version in plan.pythons]
-        config |= {"is_abi3": [True], "python_min": [plan.pythons[0]], "is_python_min": oldest}
-        groups.append(["python", "is_python_min"])
+        oldest = plan.pythons[0]
+        config["is_abi3"] = [True]
+        config["python_min"] = [oldest]
+        config["is_python_min"] = [version == oldest for version in plan.pythons]
+        zip_keys.append([When("python"), When("is_python_min")])
+    config["zip_keys"] = zip_keys
+
     purpose = "For local builds. In a feedstock, conda-forge's own pinning takes its place."
-    return f"# {NOTICE}\n# {purpose}\n{yaml_text.dump({**config, 'zip_keys': groups}, between='')}"
+    return f"# {NOTICE}\n# {purpose}\n{yaml_text.dump(config, between='')}"

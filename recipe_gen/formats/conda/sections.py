@@ -1,39 +1,60 @@
-"""What meta.yaml and recipe.yaml say alike."""
+"""The parts that meta.yaml and recipe.yaml write alike, or nearly so."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from recipe_gen.formats.conda.yaml_text import When
-from recipe_gen.formats.selectors import Dialect
+from recipe_gen.formats.conda.yaml_text import Section, When
+from recipe_gen.formats.selectors import META, V1, Dialect
 from recipe_gen.model.conditions import Entry
 from recipe_gen.model.entries import Jinja
 from recipe_gen.model.plan import Plan, Script
 
-_PINNED = re.compile(r"^(\S+ +(?:==)?\{\{ *\w+ *\}\})(\.\*)?(?= |$)")
-_PIN_NAMES = {"lower_bound": "min_pin", "upper_bound": "max_pin"}  # rattler-build's, conda-build's
+# As in `mpi {{ mpi }}`, with or without `.*` after it.
+_PINNED_TO_VARIABLE = re.compile(r"^(\S+ +(?:==)?\{\{ *\w+ *\}\})(\.\*)?(?= |$)")
 
 
 def listed(entries: Iterable[Entry], dialect: Dialect) -> list[When]:
-    return [When(entry.value, dialect(entry.when)) for entry in entries]
+    return [When(entry.value, dialect.spell(entry.when)) for entry in entries]
 
 
-def specs(entries: Iterable[Entry], dialect: Dialect) -> list[When]:
-    """rattler-build needs ".*" after a pinned version, which conda-build refuses."""
-    is_v1 = dialect.compares_versions
+def _with_pin_argument_renamed(spec: str, old: str, new: str) -> str:
+    """Only where its value is a pattern like 'x.x'. With a version, it has one name in both."""
+    return re.sub(rf"\b{old}(?= *= *['\"]x)", new, spec)
 
-    def spelt(text: str) -> str:
-        for new, old in _PIN_NAMES.items():
-            text = re.sub(rf"\b({new}|{old})(?= *= *['\"]x)", new if is_v1 else old, text)
-        return _PINNED.sub(r"\1.*" if is_v1 else r"\1", text.replace(" =={{", " {{"))
 
-    return listed(
-        (
-            Entry(Jinja(spelt(e.value.text)), e.when) if isinstance(e.value, Jinja) else e
-            for e in entries
-        ),
-        dialect,
-    )
+def _with_version_suffix(spec: str, suffix: str) -> str:
+    return _PINNED_TO_VARIABLE.sub(rf"\1{suffix}", spec.replace(" =={{", " {{"))
+
+
+def _for_conda_build(spec: str) -> str:
+    spec = _with_pin_argument_renamed(spec, "lower_bound", "min_pin")
+    spec = _with_pin_argument_renamed(spec, "upper_bound", "max_pin")
+    return _with_version_suffix(spec, "")  # it refuses .* after a variant key's value
+
+
+def _for_rattler_build(spec: str) -> str:
+    spec = _with_pin_argument_renamed(spec, "min_pin", "lower_bound")
+    spec = _with_pin_argument_renamed(spec, "max_pin", "upper_bound")
+    return _with_version_suffix(spec, ".*")
+
+
+def _specs(entries: Iterable[Entry], dialect: Dialect, respell: Callable[[str], str]) -> list[When]:
+    """A requirement in Jinja may be written for either builder, so it is respelt for this one."""
+    specs = []
+    for entry in entries:
+        spec = entry.value
+        if isinstance(spec, Jinja):
+            spec = Jinja(respell(spec.text))
+        specs.append(When(spec, dialect.spell(entry.when)))
+    return specs
+
+
+def meta_specs(entries: Iterable[Entry]) -> list[When]:
+    return _specs(entries, META, _for_conda_build)
+
+
+def v1_specs(entries: Iterable[Entry]) -> list[When]:
+    return _specs(entries, V1, _for_rattler_build)
 
 
 def script_file(plan: Plan, script: Script) -> str | Jinja:
@@ -41,26 +62,12 @@ def script_file(plan: Plan, script: Script) -> str | Jinja:
         return f"{script.name}.sh"
     if len(plan.platforms) == 1:
         return f"{script.name}.bat"
-    return Jinja(f'{script.name}.{{{{ "bat" if win else "sh" }}}}')
+    return Jinja(script.name + '.{{ "bat" if win else "sh" }}')
 
 
-def about(
-    plan: Plan, license_files: list[When], homepage: str, repository: str, documentation: str
-) -> dict[str, Any]:
-    """The last three arguments are the format's names for those keys."""
+def extra(plan: Plan) -> Section:
     package = plan.manifest.package
     return {
-        homepage: package.homepage,
-        repository: package.repository,
-        documentation: package.documentation,
-        "summary": package.summary,
-        "description": package.description,
-        "license": package.license,
-        "license_file": license_files,
+        "feedstock-name": package.name if len(plan.outputs) > 1 else None,
+        "recipe-maintainers": package.maintainers,
     }
-
-
-def extra(plan: Plan) -> dict[str, Any]:
-    package = plan.manifest.package
-    name = package.name if plan.outputs[1:] else None
-    return {"feedstock-name": name, "recipe-maintainers": package.maintainers}

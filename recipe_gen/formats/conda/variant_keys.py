@@ -19,33 +19,43 @@ def _sets(text: str, key: str) -> bool:
     return bool(re.search(rf"(?m)^{key}:(?!.*# *\[(linux|unix|osx)\b)", text))
 
 
-def _block(plan: Plan, maintainers_text: str) -> str:
-    lines = []
-    variants = list(plan.variants.values())
-    arch = cuda_arch.key_value(plan.manifest, variants)
-    if arch and not _sets(maintainers_text, cuda_arch.KEY):
-        lines.append("# conda-forge's CI sets CONDA_OVERRIDE_CUDA_ARCH from this key.\n")
-        lines.append(yaml_text.dump({cuda_arch.KEY: [arch]}))
-    on_windows = [variant for variant in variants if variant.is_windows]
-    differs_from_pinning = plan.is_feedstock and any(map(windows.follows_torchs_cuda, on_windows))
-    if differs_from_pinning and not _sets(maintainers_text, "cuda_compiler_version"):
-        releases = [When(variant.key, "win") for variant in on_windows]
-        lines.append("# The releases that conda-forge builds torch with on Windows.\n")
-        lines.append(yaml_text.dump({"cuda_compiler_version": When(releases, "win")}))
-    if not lines:
+def _cuda_arch_key(plan: Plan, maintainers_text: str) -> str:
+    version = cuda_arch.key_value(plan.manifest, list(plan.variants.values()))
+    if not version or _sets(maintainers_text, cuda_arch.KEY):
         return ""
-    return f"{_START}\n{''.join(lines)}{_END}\n"
+    comment = "# conda-forge's CI sets CONDA_OVERRIDE_CUDA_ARCH from this key.\n"
+    return comment + yaml_text.dump({cuda_arch.KEY: [version]})
+
+
+def _windows_cuda_key(plan: Plan, maintainers_text: str) -> str:
+    variants = plan.only(is_windows=True).variants.values()
+    differs_from_pinning = plan.is_feedstock and any(map(windows.follows_torchs_cuda, variants))
+    if not differs_from_pinning or _sets(maintainers_text, "cuda_compiler_version"):
+        return ""
+    releases = [When(variant.key, "win") for variant in variants]
+    comment = "# The releases that conda-forge builds torch with on Windows.\n"
+    return comment + yaml_text.dump({"cuda_compiler_version": When(releases, "win")})
+
+
+def _block(plan: Plan, maintainers_text: str) -> str:
+    """Empty if the recipe needs no key that the maintainer has not set."""
+    keys = _cuda_arch_key(plan, maintainers_text) + _windows_cuda_key(plan, maintainers_text)
+    return f"{_START}\n{keys}{_END}\n" if keys else ""
 
 
 def files(plan: Plan, current: str | None) -> dict[str, str]:
-    """The file, if the recipe needs a key in it or once did."""
+    """The file, if the recipe needs a key in it or once did. `current` is its present text."""
     text = current or ""
-    present = _BLOCK.search(text)
-    if _START in text and not present:
+    old_block = _BLOCK.search(text)
+    if old_block:
+        before, after = text[: old_block.start()], text[old_block.end() :]
+    elif _START in text:
         raise InputError(f"{FILE_NAME} has lost the line {_END!r}. Put it back after our keys.")
-    before, after = (text[: present.start()], text[present.end() :]) if present else (text, "")
+    else:
+        before, after = text, ""
+
     block = _block(plan, before + after)
-    if not (block or present):
+    if not block and not old_block:
         return {}
     if before and not before.endswith("\n"):
         block = "\n" + block

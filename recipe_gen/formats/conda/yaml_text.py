@@ -1,4 +1,7 @@
-"""Block-style YAML for conda-build, which applies selectors and Jinja before it parses."""
+"""Block-style YAML for conda-build, which applies selectors and Jinja before it parses.
+
+A `Jinja` value is written bare. Any other text is written so that neither step can change it.
+"""
 
 import io
 import re
@@ -13,69 +16,95 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from recipe_gen.model.entries import Jinja
 
-# Text that is safe with no quotes: YAML 1.1 reads it as a string, and it holds no brace or bracket.
-_PLAIN = re.compile(
-    r"(?!(y|n|yes|no|on|off|true|false|null)\Z)([a-z_/]|\.\.)[ -Z_a-z|]*", re.I | re.A
-)
+Section = dict[str, object]  # a YAML mapping; its values may also be Jinja or When
+
+_YAML_KEYWORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
+# It does not start like a number or with an indicator, and holds no brace, bracket or backslash.
+_PLAIN_TEXT = re.compile(r"([a-z_/]|\.\.)[ -Z_a-z|]*", re.IGNORECASE | re.ASCII)
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_SHORT_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n"}
 
 
 @dataclass(frozen=True)
 class When:
     """A value under a selector, or with none if that is empty."""
 
-    value: Any
-    selector: str
+    value: object
+    selector: str = ""
 
 
-def _escape(character: str) -> str:
-    if character in '"\\\n':
-        return "\\n" if character == "\n" else f"\\{character}"
+def _escaped(character: str) -> str:
+    if character in _SHORT_ESCAPES:
+        return _SHORT_ESCAPES[character]
+    if character.isprintable() and character not in "{#":
+        return character
     # YAML turns these escapes back into characters only after selectors and Jinja have run.
-    if character in "{#" or not character.isprintable():
-        return f"\\x{ord(character):02x}" if ord(character) < 256 else f"\\U{ord(character):08x}"
-    return character
+    code = ord(character)
+    return f"\\x{code:02x}" if code < 256 else f"\\U{code:08x}"
 
 
 class _Emitter(RoundTripEmitter):
     def choose_scalar_style(self) -> Any:
-        is_jinja = self.event.style != '"' and re.search(r"\{\{|^\(", self.event.value)
+        """Keeps Jinja bare, though YAML itself would need it quoted."""
         style = super().choose_scalar_style()
+        text = self.event.value
+        is_jinja = self.event.style != '"' and ("{{" in text or text.startswith("("))
         return "" if is_jinja else style
 
     def write_double_quoted(self, text: Any, split: Any = True) -> None:
-        self.write_indicator(f'"{"".join(map(_escape, text))}"', True)
+        """Always on one line, and with our own escapes."""
+        escaped = "".join(_escaped(character) for character in text)
+        self.write_indicator(f'"{escaped}"', True)
 
 
-def _is_empty(value: Any) -> bool:
+def _needs_quotes(text: str) -> bool:
+    if text.lower() in _YAML_KEYWORDS or not _PLAIN_TEXT.fullmatch(text):
+        return True
+    if "#" in text or ": " in text or text.endswith((":", " ")):
+        return True
+    # The bot keeps the quotes when it replaces a hash, and the next one may look like a number.
+    return bool(_SHA256.fullmatch(text))
+
+
+def _is_empty(value: object) -> bool:
     if isinstance(value, Mapping):
-        return all(map(_is_empty, value.values()))
+        return all(_is_empty(item) for item in value.values())
     return value is None or value == []
 
 
-def _node(value: Any) -> Any:
+def _put(container: Any, key: str | int, item: object) -> None:
+    """Stores an item in one of ruamel's containers, with its selector as a comment."""
+    when = item if isinstance(item, When) else When(item)
+    container[key] = _node(when.value)
+    if when.selector:
+        container.yaml_add_eol_comment(f"[{when.selector}]", key, column=0)
+
+
+def _node(value: object) -> object:
+    """The value in ruamel's own types."""
     if isinstance(value, Jinja):
         return value.text
     if isinstance(value, str):
-        # A hash is always in quotes, which the bot then leaves around the next one.
-        plain = _PLAIN.fullmatch(value) and not re.search(r"#|:( |\Z)| \Z|^[0-9a-f]{64}\Z", value)
-        return value if plain else DoubleQuotedScalarString(value)
-    if not isinstance(value, Mapping | list):
-        return value
-    node: Any = CommentedMap() if isinstance(value, Mapping) else CommentedSeq([None] * len(value))
-    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-        if _is_empty(item):
-            continue
-        node[key] = _node(item.value if isinstance(item, When) else item)
-        if isinstance(item, When) and item.selector:
-            node.yaml_add_eol_comment(f"[{item.selector}]", key, column=0)
-    return node
+        return DoubleQuotedScalarString(value) if _needs_quotes(value) else value
+    if isinstance(value, Mapping):
+        mapping = CommentedMap()
+        for key, item in value.items():
+            if not _is_empty(item):
+                _put(mapping, key, item)
+        return mapping
+    if isinstance(value, list):
+        sequence = CommentedSeq(value)
+        for index, item in enumerate(value):
+            _put(sequence, index, item)
+        return sequence
+    return value
 
 
-def dump(sections: Mapping[str, Any], between: str = "\n") -> str:
-    """Keys that hold nothing, such as None or an empty list, are left out."""
+def dump(sections: Mapping[str, object], between: str = "\n") -> str:
+    """Leaves out keys that hold nothing, such as None or []. `between` parts the top-level keys."""
     yaml = YAML()
     yaml.Emitter = _Emitter
-    yaml.width = 2**30  # a selector applies to one line
+    yaml.width = 2**30  # never wrap, as a selector applies to one line
     yaml.indent(mapping=2, sequence=4, offset=2)
     stream = io.StringIO()
     yaml.dump(_node(sections), stream)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from debian import deb822
-from recipe_gen.formats.debian.control import version
+from recipe_gen.formats.debian.names import version
 from support import edit, needs_debian, run_on_debian, snapshot
 
 pytestmark = needs_debian("dpkg-buildpackage")

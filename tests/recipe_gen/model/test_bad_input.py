@@ -169,6 +169,24 @@ def test_bounds_are_read_as_rattler_reads_them(parts, version):
     assert requirements.admits(f"pytorch {bounds} cuda*", version) == expected
 
 
+@pytest.mark.parametrize(
+    ("spec", "version", "expected"),
+    [
+        ("pytorch 2.5", "2.5.0", True),
+        ("pytorch 2.5", "2.5.1", False),  # to conda, a bare version is an exact one
+        ("pytorch 2.5", "2.5", True),
+        ("pytorch=2.5", "2.5.1", True),
+        ("pytorch=2.5=cuda*", "2.5.1", False),
+        ("pytorch >= 2.5.1, <3", "2.5", True),  # 2.5 stands for any of its patch releases
+        ("pytorch >=2.5.*", "2.4", False),
+        ("pytorch", "2.5", True),
+        ("pytorch >=", "2.5", True),  # unreadable, which the builder reports
+    ],
+)
+def test_a_spec_means_what_it_means_to_conda(spec, version, expected):
+    assert requirements.admits(spec, version) == expected
+
+
 def test_no_manifest(refused, project):
     project.unlink()
     assert f"no manifest at {project}" in refused("render", project.parent)

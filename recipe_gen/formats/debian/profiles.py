@@ -1,0 +1,45 @@
+"""Which build profiles build each variant, and how the variants' packages go together."""
+
+from recipe_gen.formats.debian import names
+from recipe_gen.model.plan import Plan
+from recipe_gen.model.variant import Variant
+
+
+def default_variant(plan: Plan) -> Variant:
+    """The one that is built with no profile. It is the CPU's, if the plan has that."""
+    return next(iter(plan.variants.values()))
+
+
+def name(plan: Plan, variant: Variant) -> str | None:
+    """The profile that turns a variant on. The default variant has none."""
+    if variant == default_variant(plan):
+        return None
+    return f"pkg.{names.source_package(plan.manifest)}.{variant.backend}"
+
+
+def restrictions(plan: Plan, variant: Variant) -> list[str]:
+    """The profiles that must be on, or with a leading ! off, for a variant to be built."""
+    if profile := name(plan, variant):
+        return [profile]
+    if not plan.manifest.links_torch:
+        return []
+    # Debian's builds of torch conflict, so a project that links it builds one variant at a time.
+    return [f"!{name(plan, other)}" for other in plan.variants.values() if other != variant]
+
+
+def base_package(plan: Plan, variant: Variant) -> str | None:
+    """The CPU package, if this variant's package only adds files to it."""
+    default = default_variant(plan)
+    if default.backend != "cpu" or variant.backend == "cpu" or plan.manifest.links_torch:
+        return None
+    return names.binary_package(plan.manifest, default)
+
+
+def conflicting_packages(plan: Plan, variant: Variant) -> list[str]:
+    """GPU packages exclude each other. If the project links torch, so does the CPU package."""
+    packages = []
+    for other in plan.variants.values():
+        both_for_gpus = variant.backend != "cpu" and other.backend != "cpu"
+        if other != variant and (both_for_gpus or plan.manifest.links_torch):
+            packages.append(names.binary_package(plan.manifest, other))
+    return packages
