@@ -151,7 +151,8 @@ def _passes_audit(path: Path, plan: Plan) -> bool:
     return bool(result["ok"])
 
 
-def build(request: Request) -> Result:
+def _open_project(request: Request) -> tuple[render.Project, str]:
+    """Drafts a manifest if there is none. Also gives the name of the recipe's format."""
     path, folder, is_new = _find_manifest(request.project, request.output)
     if staged.is_submission(folder):
         raise InputError(f"{folder} is a submission to staged-recipes. Build elsewhere, with -o.")
@@ -160,15 +161,32 @@ def build(request: Request) -> Result:
     if is_new:
         todos = drafting.write(request.project, path, no_sandbox=request.no_sandbox)
         _say(f"Wrote {path}. To settle before you publish:" if todos else f"Wrote {path}.", *todos)
-    project = render.open_project(path, folder, form, request.force)
-    channel = folder / "dist" / "conda"
-    packages, log = [], channel / "build.log"
+    return render.open_project(path, folder, form, request.force), form
 
-    with tempfile.TemporaryDirectory(prefix="recipe-gen-") as name:
-        if render.is_feedstock(folder):  # whose recipe is for every variant, whatever is built here
-            if (folder / "recipe").is_dir():
-                shutil.copytree(folder / "recipe", Path(name, "recipe"))
-            project = dataclasses.replace(project, folder=Path(name), text=project.saved_text)
+
+def _copied_to(scratch: Path, feedstock: render.Project) -> render.Project:
+    """A feedstock's recipe is for every variant, so it must not be rendered for this build's."""
+    if (feedstock.folder / "recipe").is_dir():
+        shutil.copytree(feedstock.folder / "recipe", scratch / "recipe")
+    return dataclasses.replace(feedstock, folder=scratch, text=feedstock.saved_text)
+
+
+def _report_failure(log: Path, has_builder_failed: bool) -> None:
+    cause: str | None = "It skipped every variant."
+    if has_builder_failed:
+        with log.open("rb") as stream:
+            cause = explain.explained(stream)
+    _say("", f"The builder made no package. Its log is {log}.", cause or "")
+
+
+def build(request: Request) -> Result:
+    project, form = _open_project(request)
+    channel = project.folder / "dist" / "conda"
+    log = channel / "build.log"
+    packages = []
+    with tempfile.TemporaryDirectory(prefix="recipe-gen-") as scratch:
+        if render.is_feedstock(project.folder):
+            project = _copied_to(Path(scratch), project)
         plan = render.write(project, request.flags, request.force)
         platforms = _platforms(plan, request.flags.platform)
         channel.mkdir(parents=True, exist_ok=True)
@@ -177,17 +195,12 @@ def build(request: Request) -> Result:
             runtime_archive.add_to(channel)
         for platform in platforms:
             variants = {label: v for label, v in plan.variants.items() if v.platform == platform}
-            made = _run_builder(
-                form, plan._replace(variants=variants), project.folder / "recipe", channel, log
-            )
-            if not made:
-                with log.open("rb") as stream:
-                    cause = (
-                        explain.explained(stream) if made is None else "It skipped every variant."
-                    )
-                _say("", f"The builder made no package. Its log is {log}.", cause or "")
+            platform_plan = plan._replace(variants=variants)
+            built = _run_builder(form, platform_plan, project.folder / "recipe", channel, log)
+            if not built:
+                _report_failure(log, has_builder_failed=built is None)
                 return Result([], is_ok=False)
-            packages += made
+            packages += built
 
     _index(channel)
     verdicts = [_passes_audit(package, plan) for package in packages]

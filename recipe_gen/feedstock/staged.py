@@ -81,8 +81,6 @@ def check(manifest: Manifest, text: str) -> None:
             'the manifest has `runtime = "carried"`, and a submission needs "required". '
             "Change that key, or remove it."
         )
-    if not manifest.package.maintainers:
-        raise InputError("conda-forge needs `package.maintainers`. Put your GitHub name there.")
 
 
 def with_runtime_required(text: str) -> str:

@@ -92,7 +92,7 @@ def record_content(
         **more,
         "files": dict(sorted(hashes.items())),
     }
-    return (json.dumps(fields, indent=2) + "\n").encode()
+    return (output.json_text(fields) + "\n").encode()
 
 
 def hash_of(text: str) -> str:

@@ -1,17 +1,15 @@
 """A recipe's copy of recipe-gen-runtime, and the data that it reads."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import recipe_gen.runtime
-from recipe_gen.files.output import NOTICE
+from recipe_gen.files.output import NOTICE, json_text
 from recipe_gen.model.plan import Runtime
 from recipe_gen.model.runtime_package import DATA_FILE, FOLDER
 
 SOURCE = Path(recipe_gen.runtime.__file__).parent
-_LINE_WIDTH = 100
 
 # A file or folder is carried only if the recipe uses one of its features. Those that are not listed
 # go with their folder. `Runtime.features` says what a recipe uses.
@@ -56,26 +54,13 @@ def _is_used(name: str, features: Collection[str]) -> bool:
     )
 
 
-def _json_text(value: Any, indent: str = "") -> str:
-    """As json.dumps with an indent, but a value that fits on one line stays on one."""
-    one_line = json.dumps(value)
-    if not isinstance(value, dict | list) or len(indent + one_line) <= _LINE_WIDTH:
-        return one_line
-    inner = indent + "  "
-    if isinstance(value, list):
-        lines = [inner + _json_text(item, inner) for item in value]
-        return "[\n" + ",\n".join(lines) + f"\n{indent}]"
-    lines = [f"{inner}{json.dumps(key)}: {_json_text(item, inner)}" for key, item in value.items()]
-    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-
-
 def data_text(runtime: Runtime) -> str:
     data: dict[str, Any] = {"notice": NOTICE}
     if runtime.op_test is not None:
         data["op_test"] = runtime.op_test
     if runtime.forcing is not None:
         data["forcing"] = runtime.forcing
-    return _json_text(data) + "\n"
+    return json_text(data) + "\n"
 
 
 def files(runtime: Runtime) -> dict[str, str]:

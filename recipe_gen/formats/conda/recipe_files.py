@@ -131,6 +131,8 @@ def _staged_summary(plan: Plan, folder: Path) -> Iterator[str]:
         f"conda-forge does not have {runtime_package.NAME} yet, so its recipe is in "
         f"recipes/{runtime_package.NAME}. Commit both folders."
     )
+    if not plan.manifest.package.maintainers:
+        yield "conda-forge's lint will ask for your GitHub name. Put it in `package.maintainers`."
 
 
 _LAYOUT = Layout(
