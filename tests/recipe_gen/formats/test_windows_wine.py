@@ -14,7 +14,7 @@ import windows
 from support import TINY, edit
 from windows import on_z
 
-pytestmark = [pytest.mark.slow, windows.needs_wine]
+pytestmark = [pytest.mark.slow, windows.needs_wine, windows.needs_mingw]
 
 RECORDING = """[build]\ninstall = [{ if = "win", then = '"%PYTHON%" record.py' }]\n"""
 COPYING = """
@@ -35,7 +35,9 @@ setup(name="tiny", version="1.10", py_modules=[], cmdclass={"build_ext": Build},
 
 @pytest.fixture(scope="module")
 def wine(tmp_path_factory):
-    return windows.Wine(tmp_path_factory.mktemp("wine"))
+    with windows.Wine(tmp_path_factory.mktemp("wine")) as wine:
+        wine.install_python()
+        yield wine
 
 
 @pytest.fixture
@@ -88,11 +90,13 @@ def test_users_text_stays_text(wine, render, project):
 @pytest.mark.parametrize("forcing", ["", '[forcing]\nparts = ["parallel"]'])
 def test_users_text_reaches_pip_as_it_is(wine, render, project, forcing):
     settings = [f"k={text}" for text in hostile_texts(60)]
-    some = '{ if = "cpu or python < 3.9", then = "a=& b", else = "c=d" }'
-    folder = render(f"{forcing}\n[build]\nconfig-settings = [{json.dumps(settings)}, {some}]")
+    conditional = '{ if = "cpu or python < 3.9", then = "a=& b", else = "c=d" }'
+    folder = render(
+        f"{forcing}\n[build]\nconfig-settings = [{json.dumps(settings)}, {conditional}]"
+    )
     (folder / "pip.py").write_text("import record")
-    given = wine.environment(folder, "None")["argv"]
-    assert given[5:] == [f"--config-settings={setting}" for setting in [*settings, "a=& b"]]
+    arguments = wine.environment(folder, "None")["argv"]
+    assert arguments[5:] == [f"--config-settings={setting}" for setting in [*settings, "a=& b"]]
 
 
 def test_conditions_and_expanded_values(wine, render, project):
@@ -136,7 +140,7 @@ def test_torchs_own_list_is_followed_and_recorded(wine, render, project):
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"),
+    ("fault", "verdict"),
     [
         (None, "ok tiny_kernels: 2 functions sm_80 sm_90 compute_90"),
         ("cpu", "holds no GPU code"),
@@ -146,7 +150,7 @@ def test_torchs_own_list_is_followed_and_recorded(wine, render, project):
         ("nvcuda", "needs nvcuda.dll, so it was not loaded"),
     ],
 )
-def test_pip_installs_a_pyd_and_the_op_test_judges_it(wine, render, tmp_path, fault, said):
+def test_pip_installs_a_pyd_and_the_op_test_judges_it(wine, render, tmp_path, fault, verdict):
     folder = render('[build]\nmissing-libraries = ["libcuda.so.1"]', "--arch", "8.0 9.0")
     (folder / "setup.py").write_text(COPYING)
     source, flags = (TINY / "module.c").read_text(), []
@@ -154,7 +158,8 @@ def test_pip_installs_a_pyd_and_the_op_test_judges_it(wine, render, tmp_path, fa
         flags = [windows.library(tmp_path / f"{fault}.dll", "void other(void) {}")]
         source += "void other(void); void f(void) { other(); }"
     flags += [f"-I{wine.prefix}/include", "-DMS_WIN64", wine.prefix / "python313.dll"]
-    flags += ["-DWITHOUT_BF16"] * (fault == "function")
+    if fault == "function":
+        flags.append("-DWITHOUT_BF16")
     archs = {"cpu": "", "arch": "sm_90 compute_90"}.get(fault, "sm_80 sm_90 compute_90")
     windows.library(folder / f"{fault or '80-real;90'}.pyd", source, archs, *flags)
     wine.build(folder, "12.9", env={"FAULT": fault} if fault else {})
@@ -162,7 +167,7 @@ def test_pip_installs_a_pyd_and_the_op_test_judges_it(wine, render, tmp_path, fa
     env = {"WINEDLLOVERRIDES": "wbemprox=d;nvcuda=d"}
     test = ("-B", "recipe_gen_runtime", "test", "runtime.json", "12.9")
     result = wine(wine.python, *test, cwd=folder / "recipe", env=env, check=False)
-    assert said in result.stdout
+    assert verdict in result.stdout
     assert result.returncode == (fault not in (None, "nvcuda"))
 
 
@@ -193,13 +198,13 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_nvcc_gets_the_asked_archs(wine, render, toolkit, call):
+def test_nvcc_gets_the_requested_archs(wine, render, toolkit, call):
     folder = render(f'[forcing]\nparts = ["compilers"]\n{RECORDING}', "--arch", "8.0 9.0")
     flags = ["--dryrun", "--use-local-env", "-arch=sm_75", "-c", on_z(folder / "kernel.cu")]
     (folder / "record.py").write_text(f"import os, subprocess\nflags = {flags!r}\n{call}\n")
-    said = wine.build(folder, "12.9", path=toolkit).stdout
-    assert set(re.findall(r"ptxas.* -arch=(sm_\d+)", said)) == {"sm_80", "sm_90"}, said
-    assert "1 x archs: compute_75 sm_75 -> compute_90 sm_80 sm_90" in said
+    log = wine.build(folder, "12.9", path=toolkit).stdout
+    assert set(re.findall(r"ptxas.* -arch=(sm_\d+)", log)) == {"sm_80", "sm_90"}, log
+    assert "1 x archs: compute_75 sm_75 -> compute_90 sm_80 sm_90" in log
 
 
 PROBING = """
@@ -217,9 +222,9 @@ def test_probes_are_answered_from_the_variant(wine, render, toolkit):
     (folder / "torch.py").write_text(
         "class version: cuda, hip = '12.9', None\nclass cuda: is_available = lambda: False\n"
     )
-    said = {cuda: wine.build(folder, cuda, path=toolkit).stdout for cuda in ("12.9", "None")}
-    assert r'[true, "compute_cap\n8.6", true, true]' in said["12.9"]
-    assert "[false, null, false, true]" in said["None"]
+    log = {cuda: wine.build(folder, cuda, path=toolkit).stdout for cuda in ("12.9", "None")}
+    assert r'[true, "compute_cap\n8.6", true, true]' in log["12.9"]
+    assert "[false, null, false, true]" in log["None"]
 
 
 def test_explain_reads_what_windows_tools_say(wine, toolkit, cli, tmp_path):
