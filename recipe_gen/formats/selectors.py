@@ -12,12 +12,12 @@ from recipe_gen.model.conditions import (
     NO_UPPER_BOUND,
     ROCM,
     Condition,
-    Release,
     Term,
     all_of,
     any_of,
     negated,
 )
+from recipe_gen.model.toolkits import Release
 
 _JETSON_JOB = all_of(
     conditions.on("linux-aarch64"),

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from recipe_gen.model.toolkits import PLATFORMS, Release
+
 MAX_LENGTH = 200
 
-Release = tuple[int, int]  # major and minor
 NO_LOWER_BOUND: Release = (0, 0)
 NO_UPPER_BOUND: Release = (1000, 0)
 
@@ -83,7 +84,6 @@ UNIX = Term("unix")
 CROSS = Term("cross")
 JETSON = Term("jetson")
 
-PLATFORMS = ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64")
 _PLATFORM_WORDS = ("linux", "osx", "win", "unix", "x86_64", "aarch64", "arm64")
 WORDS = ("cpu", "cuda", "rocm", *_PLATFORM_WORDS, "cross", "jetson")
 

@@ -8,7 +8,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from recipe_gen.errors import InputError
 from recipe_gen.model import conditions
@@ -25,6 +25,7 @@ _DOLLAR = re.compile(
 _JINJA_LINE = r"(?!.*( #|: |\{[%#]))(?=.*\{\{)(\w|\{\{)[ -~]*(?<![\]: ])"
 
 Check = Callable[[str], str]  # returns the text, or raises ValueError
+Expansion = Literal["jinja", "expand"]  # the key of a table that holds text to be expanded
 
 
 class Jinja(NamedTuple):
@@ -125,7 +126,7 @@ _check_jinja = like(_JINJA_LINE, "one line like \"{{ compiler('rust') }}\"")
 @dataclass(frozen=True)
 class _Reader:
     check: Check
-    expansion: str | None
+    expansion: Expansion | None
 
     def entries(self, item: object, when: Condition, path: str, depth: int) -> list[Entry]:
         if depth > _MAX_DEPTH:
@@ -171,6 +172,6 @@ class _Reader:
         return Expand(text)
 
 
-def read(value: object, check: Check, expansion: str | None) -> list[Entry]:
-    """`expansion` is the kind of expanded text that this key allows: "jinja", "expand" or None."""
+def read(value: object, check: Check, expansion: Expansion | None) -> list[Entry]:
+    """`expansion` is the kind of expanded text that this key allows, if any."""
     return _Reader(check, expansion).entries(value, ALWAYS, path="", depth=0)

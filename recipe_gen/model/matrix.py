@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from recipe_gen.errors import InputError
 from recipe_gen.model import archs, environment, modules, targets, toolkits, windows
-from recipe_gen.model.conditions import Release, any_of
+from recipe_gen.model.conditions import any_of
 from recipe_gen.model.manifest import Floors, Manifest, Matrix, PerVariant
-from recipe_gen.model.toolkits import Toolkit, Torch, release, short, toolkit_named
+from recipe_gen.model.toolkits import Release, Toolkit, Torch, release, short, toolkit_named
 from recipe_gen.model.variant import Variant
 from recipe_gen.runtime.archs import Arch, ArchList
 

@@ -44,7 +44,7 @@ def name_of(entry: Entry) -> str | None:
 def admits(spec: str, version: str) -> bool:
     """Whether a spec allows a version. MAJOR.MINOR is allowed if any of its patch releases is."""
     # rattler is slow to import, and most renders compare no versions.
-    from rattler import MatchSpec, Version, VersionSpec
+    from rattler import MatchSpec, PackageRecord
     from rattler.exceptions import InvalidMatchSpecError
 
     try:
@@ -56,7 +56,11 @@ def admits(spec: str, version: str) -> bool:
     candidates = [version]
     if version.count(".") == 1:
         candidates = [f"{version}.{patch}" for patch in _PATCH_RELEASES]
-    return any(VersionSpec(bounds).matches(Version(candidate)) for candidate in candidates)
+    version_only = MatchSpec(f"package {bounds}")  # the build string does not matter here
+    return any(
+        version_only.matches(PackageRecord("package", candidate, "0", 0, "noarch"))
+        for candidate in candidates
+    )
 
 
 def unique(entries: Iterable[Entry]) -> list[Entry]:

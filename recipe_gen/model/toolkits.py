@@ -11,11 +11,12 @@ from typing import Any
 import tomli
 
 from recipe_gen.errors import InputError
-from recipe_gen.model import archs, conditions
-from recipe_gen.model.conditions import Release
+from recipe_gen.model import archs
 from recipe_gen.runtime.archs import Arch
 
-PLATFORMS = conditions.PLATFORMS
+Release = tuple[int, int]  # major and minor
+
+PLATFORMS = ("linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64")
 # The manifest's defaults. Changing one would change what existing manifests mean.
 DEFAULT_CUDAS = ("12.9", "13.0")
 DEFAULT_PYTHON = "3.12"

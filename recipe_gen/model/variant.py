@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from recipe_gen.model import conditions
 from recipe_gen.model.archs import without_features
-from recipe_gen.model.conditions import ALWAYS, NEVER, Condition, Entry, Release, Span, Term
+from recipe_gen.model.conditions import ALWAYS, NEVER, Condition, Entry, Span, Term
 from recipe_gen.model.manifest import Module
-from recipe_gen.model.toolkits import Pinning, Toolkit, Torch, release
+from recipe_gen.model.toolkits import Pinning, Release, Toolkit, Torch, release
 from recipe_gen.runtime.archs import ArchList
 
 

@@ -1,4 +1,4 @@
-"""A conda recipe's batch file for Windows. It does what build_script.py's does in bash."""
+"""A conda recipe's batch file for Windows. build_script.py writes its twin for bash."""
 
 import re
 from collections.abc import Iterable

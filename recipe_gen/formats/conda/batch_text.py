@@ -15,10 +15,10 @@ from recipe_gen.model.conditions import (
     NO_UPPER_BOUND,
     ROCM,
     Condition,
-    Release,
     Term,
 )
 from recipe_gen.model.entries import Expand, Reference, parts_of
+from recipe_gen.model.toolkits import Release
 
 _MAX_LINE_LENGTH = 8191
 _SPECIAL_OUTSIDE_QUOTES = "^&|<>()"

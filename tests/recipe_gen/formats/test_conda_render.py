@@ -9,8 +9,8 @@ from support import HOSTILE, ROOT, edit, run_in
 RENDER = """
 import json, sys
 from conda_build import api
-found = api.render("recipe", finalize=False, bypass_env_check=True, verbose=False)
-rows = [{**m.meta, "variant": m.config.variant, "id": m.build_id()} for m, _, _ in found]
+builds = api.render("recipe", finalize=False, bypass_env_check=True, verbose=False)
+rows = [{**m.meta, "variant": m.config.variant, "id": m.build_id()} for m, _, _ in builds]
 json.dump(rows, open(sys.argv[1], "w"), default=list)
 """
 
@@ -31,7 +31,7 @@ def rendered(request, cli, tmp_path):
 
 
 def test_the_exact_variant_set_with_every_test(rendered):
-    found = rendered(ROOT, "--cuda", "none,11.2,12.9,13.0", "--python", "3.10,3.12")
+    builds = rendered(ROOT, "--cuda", "none,11.2,12.9,13.0", "--python", "3.10,3.12")
     expected = {
         "cpu": ("None", None, "14", "2.17"),
         "cuda112": ("11.2", "nvcc_linux-64 11.2.*", "10", "2.17"),
@@ -39,8 +39,8 @@ def test_the_exact_variant_set_with_every_test(rendered):
         "cuda130": ("13.0", "cuda-nvcc_linux-64 13.0.*", "15", "2.28"),
     }
     # The kernels are built once for each variant, and the shim for each Python too.
-    assert set(found) == {name + end for name in expected for end in ("_", "_py310", "_py312")}
-    for key, meta in found.items():
+    assert set(builds) == {name + end for name in expected for end in ("_", "_py310", "_py312")}
+    for key, meta in builds.items():
         cuda, nvcc, gcc, glibc = expected[key.partition("_")[0]]
         build, run = meta["requirements"]["build"], meta["requirements"].get("run", [])
         assert [spec for spec in build if "nvcc" in spec] == ([nvcc] if nvcc else [])
@@ -51,9 +51,10 @@ def test_the_exact_variant_set_with_every_test(rendered):
         if key.endswith("_"):
             assert f"{OP_TEST} {cuda} --output libdsops" in meta["test"]["commands"]
             continue
+        unpackers = ["lz4", "zstandard"] if nvcc else []
         assert meta["test"] == {
             "files": ["runtime.json", "recipe_gen_runtime/"],
-            "requires": ["pip", *["lz4", "zstandard"] * bool(nvcc), "pytorch * cpu*"],
+            "requires": ["pip", *unpackers, "pytorch * cpu*"],
             "imports": ["dsops"],
             "commands": [f"{OP_TEST} {cuda} --output dsops", "pip check", "dsops selftest"],
         }
@@ -76,9 +77,9 @@ def test_a_project_that_links_torch_on_arm(rendered, project):
         project, "[matrix]", '[matrix]\ntorch = { none = "2.10", "11.8" = "2.1", "12.9" = "2.10" }'
     )
     edit(project, '"One kernel"', json.dumps(HOSTILE))
-    found = rendered(project, "--cuda", "none,11.8,12.9", "--platform", "linux-aarch64")
-    cpu, old, new = (found.pop(f"{name}_py312") for name in ("cpu", "cuda118", "cuda129"))
-    assert not found
+    builds = rendered(project, "--cuda", "none,11.8,12.9", "--platform", "linux-aarch64")
+    cpu, old, new = (builds.pop(f"{name}_py312") for name in ("cpu", "cuda118", "cuda129"))
+    assert not builds
     assert [meta["variant"]["pytorch"] for meta in (cpu, old, new)] == ["2.10", "2.1", "2.10"]
     headers = {
         "cuda-cudart-dev",

@@ -15,8 +15,8 @@ DEBIAN = ("--format", "debian")
 
 def missing_build_depends(folder, *flags):
     (folder / "status").touch()  # a system with nothing installed
-    said = run_on_debian("dpkg-checkbuilddeps", "--admindir=.", *flags, cwd=folder, check=False)
-    return said.stdout.partition("Unmet build dependencies: ")[2]
+    result = run_on_debian("dpkg-checkbuilddeps", "--admindir=.", *flags, cwd=folder, check=False)
+    return result.stdout.partition("Unmet build dependencies: ")[2]
 
 
 def test_a_gpu_toolkit_is_needed_only_with_its_profile(cli, project):
@@ -74,8 +74,8 @@ def test_conditions_hold_by_package_and_what_only_conda_has_is_refused(cli, proj
 
 
 def test_arch_takes_both_vendors_archs(cli, project):
-    said = cli("render", project, *DEBIAN, "--arch", "gfx906,8.0", "--arch", "gfx90a")[1]
-    assert "cuda sm_80 compute_80\n" in said and "rocm gfx906 gfx90a\n" in said
+    summary = cli("render", project, *DEBIAN, "--arch", "gfx906,8.0", "--arch", "gfx90a")[1]
+    assert "cuda sm_80 compute_80\n" in summary and "rocm gfx906 gfx90a\n" in summary
 
 
 def test_versions_keep_their_order():

@@ -66,8 +66,8 @@ def printing_project(cli, project):
 @pytest.mark.parametrize("name", LIMITS)
 def test_a_recipe_and_op_builder_keep_within_the_limits(cli, project, tmp_path, under, name):
     membership, limits, count = LIMITS[name]
-    said = run(*under(membership, limits), *printing_project(cli, project)).stdout
-    assert said == f"jobs {count} {count} {count}\n"
+    printed = run(*under(membership, limits), *printing_project(cli, project)).stdout
+    assert printed == f"jobs {count} {count} {count}\n"
     assert min([16, *jobs.cgroup_limits(tmp_path / "root")]) == count
 
 
@@ -82,8 +82,8 @@ def test_debians_rules_keep_within_the_limits(cli, project, under):
     membership, limits, count = LIMITS["quota"]
     make = ["make", "-sf", "debian/rules", "--eval=show: ; @printenv MAX_JOBS", "show"]
     command = [*under(membership, limits), "env", "-u", "MAX_JOBS", *make]
-    said = run(*command, cwd=project.parent, env={"DEB_BUILD_OPTIONS": "parallel=16"}).stdout
-    assert said == f"{count}\n"
+    printed = run(*command, cwd=project.parent, env={"DEB_BUILD_OPTIONS": "parallel=16"}).stdout
+    assert printed == f"{count}\n"
 
 
 def test_max_jobs_is_obeyed(cli, project):

@@ -148,23 +148,19 @@ def test_bounds_that_admit_the_torch_and_remarks_about_todos_are_fine(cli, proje
     assert cli("render", project)[0] == 0
 
 
+VERSIONS = ["2", "2.5", "2.5.1", "2.10"]
+OPERATORS = ["", "=", "==", ">=", "<", "<=", ">", "!="]
+BOUNDS = [operator + version for operator in OPERATORS for version in VERSIONS]
+BOUNDS += [f"{version}.*" for version in VERSIONS]
+
+
 @settings(derandomize=True, database=None, deadline=None)
 @given(
-    st.lists(
-        st.tuples(
-            st.sampled_from(["", "=", "==", ">=", "<", "<=", ">", "!="]),
-            st.sampled_from(["2", "2.5", "2.5.1", "2.10"]),
-            st.sampled_from(",|"),
-        ),
-        min_size=1,
-        max_size=3,
-    ),
+    st.lists(st.tuples(st.sampled_from(BOUNDS), st.sampled_from(",|")), min_size=1, max_size=3),
     st.sampled_from(["2.5.0", "2.5.1", "2.10.0", "1.13.1"]),
 )
 def test_bounds_are_read_as_rattler_reads_them(parts, version):
-    bounds = "".join(sign + number + ".*" * (not sign) + joint for sign, number, joint in parts)[
-        :-1
-    ]
+    bounds = "".join(bound + separator for bound, separator in parts).rstrip(",|")
     expected = rattler.VersionSpec(bounds).matches(rattler.Version(version))
     assert requirements.admits(f"pytorch {bounds} cuda*", version) == expected
 

@@ -26,9 +26,10 @@ def numbers(version):
 
 def draw(rng, depth=0):
     """A condition, and the function of a build's facts that it should be."""
-    kind = rng.choice(
-        ["word", "cuda", "cuda", "python", "key", "key", *["not", "and", "or"] * 2 * (depth < 2)]
-    )
+    kinds = ["word", "cuda", "cuda", "python", "key", "key"]
+    if depth < 2:
+        kinds += ["not", "and", "or"] * 2
+    kind = rng.choice(kinds)
     if kind == "word":
         word = rng.choice(WORDS)
         return rng.choice([word, word.upper()]), lambda facts: word in facts["words"]
@@ -68,9 +69,10 @@ def expected(cuda, python, platform="linux-64"):
     return {f"c{number}" for number, (_, holds) in enumerate(DRAWN) if holds(facts)}
 
 
-def entries(form):
+def entries(template):
+    """A TOML list with an entry for each drawn condition. `template` takes its number."""
     rows = (
-        f"{{ if = {json.dumps(text)}, then = {form.format(n)} }}"
+        f"{{ if = {json.dumps(text)}, then = {template.format(n)} }}"
         for n, (text, _) in enumerate(DRAWN)
     )
     return f"[{', '.join(rows)}]"
@@ -82,10 +84,10 @@ def test_in_a_recipe(cli, project, form):
     assert cli("render", project, "--format", form, "--cuda", ",".join(CUDAS))[0] == 0
     with project.with_name("conda_build_config.yaml").open("a") as pinning:
         pinning.write("blas_impl:\n  - mkl\nlevel:\n  - 3\n")
-    found = {row["variant"]: row["run"] for row in rendered(project.parent)}
-    assert len(found) == len(CUDAS)
+    run_requirements = {row["variant"]: row["run"] for row in rendered(project.parent)}
+    assert len(run_requirements) == len(CUDAS)
     for cuda in CUDAS:
-        run = found["cpu" if cuda == "None" else f"cuda{cuda.replace('.', '')}"]
+        run = run_requirements["cpu" if cuda == "None" else f"cuda{cuda.replace('.', '')}"]
         assert {name for name in run if name[1:].isdigit()} == expected(cuda, "3.12")
 
 
@@ -98,12 +100,8 @@ def test_in_a_script_even_for_releases_that_were_not_rendered(cli, project, plac
             f'c{n} = {{ if = {json.dumps(text)}, then = "1" }}' for n, (text, _) in enumerate(DRAWN)
         )
         edit(project, "[[modules]]", "[switches.all]\n" + "\n".join(rows) + "\n[[modules]]")
-    assert (
-        cli("render", project, "--cuda", "none,12.9,13.0", "--platform", "linux-64,linux-aarch64")[
-            0
-        ]
-        == 0
-    )
+    flags = ("--cuda", "none,12.9,13.0", "--platform", "linux-64,linux-aarch64")
+    assert cli("render", project, *flags)[0] == 0
     for cuda in CUDAS:
         for python, platform in [("3.9", "linux-64"), ("3.13", "linux-aarch64")]:
             env = build_environment(

@@ -85,7 +85,7 @@ def test_macos_gets_the_cpu_variant_with_clang(cli, project, form):
 
 
 @pytest.mark.parametrize(
-    ("cudas", "asked", "oldest_arch"),
+    ("cudas", "requested", "oldest_arch"),
     [
         ("13.0", "13.4", "7.5"),
         ("13.0", "13.12", "7.5"),
@@ -98,17 +98,17 @@ def test_macos_gets_the_cpu_variant_with_clang(cli, project, form):
     ],
 )
 def test_a_variant_serves_the_later_releases_of_its_major(
-    cli, project, tmp_path, cudas, asked, oldest_arch
+    cli, project, tmp_path, cudas, requested, oldest_arch
 ):
     edit(project, "[switches]", '[forcing]\nparts = ["parallel"]\n[switches]')
     assert cli("render", project, "--cuda", cudas)[0] == 0
-    env, said = build_environment(project, asked), op_test(project, tmp_path, asked)
+    env, verdict = build_environment(project, requested), op_test(project, tmp_path, requested)
     if oldest_arch:
         assert env["TORCH_CUDA_ARCH_LIST"].startswith(oldest_arch)
-        assert "FAILED tiny_kernels is not installed" in said
+        assert "FAILED tiny_kernels is not installed" in verdict
     else:
-        assert f"no variant for CUDA '{asked}'" in env
-        assert f"no variant for CUDA '{asked}'" in said
+        assert f"no variant for CUDA '{requested}'" in env
+        assert f"no variant for CUDA '{requested}'" in verdict
 
 
 @FORMS
@@ -117,7 +117,7 @@ def test_the_build_for_the_most_gpus_comes_first_and_cuda_arch_is_an_option(cli,
     cli("render", project, "--format", form, "--cuda", "none,12.9,13.0")
     lint(project.parent)
     rows = rendered(project.parent)
-    found = {
+    builds = {
         row["variant"]: (
             row["number"],
             [spec.removesuffix(".*") for spec in row["host"] if "cuda-arch" in spec],
@@ -125,7 +125,7 @@ def test_the_build_for_the_most_gpus_comes_first_and_cuda_arch_is_an_option(cli,
         for row in rows
     }
     assert len(rows) == 3
-    assert found == {
+    assert builds == {
         "cpu": (0, []),
         "cuda129": (300, ["cuda-arch 5.0"]),
         "cuda130": (200, ["cuda-arch 7.5"]),
@@ -219,15 +219,15 @@ def test_expansion_is_opt_in_and_stops_at_an_unset_variable(cli, project):
 
 
 @FORMS
-def test_a_key_of_ones_own_labels_and_demotes_builds(cli, project, form):
+def test_a_custom_variant_key_labels_and_demotes_builds(cli, project, form):
     labels = """labels = [{ if = 'blas_impl == "mkl"', then = "mkl" }]"""
     edit(project, "[matrix]", f"""[build]\n{labels}\ndemote = 'blas_impl != "mkl"'\n[matrix]""")
     cli("render", project, "--format", form, "--cuda", "none")
     (project.with_name("recipe") / "conda_build_config.yaml").write_text(
         "blas_impl:\n  - mkl\n  - openblas\n"
     )
-    found = {row["id"].partition("py")[0]: row["demoted"] for row in rendered(project.parent)}
-    assert found == {"cpu_mkl_": False, "cpu_": True}
+    builds = {row["id"].partition("py")[0]: row["demoted"] for row in rendered(project.parent)}
+    assert builds == {"cpu_mkl_": False, "cpu_": True}
 
 
 @FORMS
@@ -238,12 +238,12 @@ def test_a_metapackage_comes_once_for_each_build_of_what_it_pins(cli, project, f
         '[[outputs]]\nname = "tiny-tests"\nrequirements.run = ["tiny"]\n[matrix]',
     )
     cli("render", project, "--format", form, "--python", "3.12,3.13")
-    found = [
+    builds = [
         row["id"].partition("h")[0]
         for row in rendered(project.parent)
         if row["name"] == "tiny-tests"
     ]
-    assert sorted(found) == ["cpu_py312", "cpu_py313", "cuda129_py312", "cuda129_py313"]
+    assert sorted(builds) == ["cpu_py312", "cpu_py313", "cuda129_py312", "cuda129_py313"]
 
 
 @FORMS
