@@ -161,8 +161,9 @@ BOUNDS += [f"{version}.*" for version in VERSIONS]
 )
 def test_bounds_are_read_as_rattler_reads_them(parts, version):
     bounds = "".join(bound + separator for bound, separator in parts).rstrip(",|")
-    expected = rattler.VersionSpec(bounds).matches(rattler.Version(version))
-    assert requirements.admits(f"pytorch {bounds} cuda*", version) == expected
+    spec = f"pytorch {bounds} cuda*"
+    package = rattler.PackageRecord("pytorch", version, "cuda129_0", 0, "linux-64")
+    assert requirements.admits(spec, version) == rattler.MatchSpec(spec).matches(package)
 
 
 @pytest.mark.parametrize(
