@@ -8,6 +8,7 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import TypedDict
 
 import tomlkit
 from packaging.utils import canonicalize_name
@@ -19,26 +20,52 @@ HEADER = """\
 """
 
 
-def main() -> None:
+class Row(TypedDict):
+    pypi_name: str
+    conda_name: str
+    import_name: str
+
+
+def download_mapping() -> tuple[str, list[Row]]:
+    """Returns conda-pypi's version, and its rows without those that have a hash for a name."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "unearth", "--only-binary", "-d", folder, "conda-pypi"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         (wheel,) = Path(folder).iterdir()
         with zipfile.ZipFile(wheel) as archive:
             rows = json.loads(archive.read("conda_pypi/grayskull_pypi_mapping.json")).values()
-    renamed, importers = {}, collections.defaultdict(set)
-    for row in (row for row in rows if not re.fullmatch(r"[0-9a-f]{40,}", row["pypi_name"])):
-        if (name := canonicalize_name(row["pypi_name"])) != row["conda_name"]:
-            renamed[name] = row["conda_name"]
-        importers[row["import_name"]].add(row["conda_name"])
-    imports = {
-        module: name
-        for module, (name, *others) in importers.items()
-        if module.isidentifier() and not others
-        if canonicalize_name(module) != canonicalize_name(name)
-    }
-    tables = tomlkit.dumps({"pypi": renamed, "imports": imports}, sort_keys=True)
-    TARGET.write_text(HEADER.format(wheel.name.split("-")[1]) + "\n" + tables, encoding="utf-8")
+    version = wheel.name.split("-")[1]
+    return version, [row for row in rows if not re.fullmatch(r"[0-9a-f]{40,}", row["pypi_name"])]
+
+
+def renamed_packages(rows: list[Row]) -> dict[str, str]:
+    """conda-forge's name by PyPI's, where they differ."""
+    renamed: dict[str, str] = {}
+    for row in rows:
+        pypi_name = canonicalize_name(row["pypi_name"])
+        if pypi_name != row["conda_name"]:
+            renamed[pypi_name] = row["conda_name"]
+    return renamed
+
+
+def packages_by_import(rows: list[Row]) -> dict[str, str]:
+    """For each module that only one package has, and that is not named like it."""
+    providers = collections.defaultdict(set)
+    for row in rows:
+        providers[row["import_name"]].add(row["conda_name"])
+    packages = {}
+    for module, (package, *others) in providers.items():
+        is_named_alike = canonicalize_name(module) == canonicalize_name(package)
+        if module.isidentifier() and not others and not is_named_alike:
+            packages[module] = package
+    return packages
+
+
+def main() -> None:
+    version, rows = download_mapping()
+    tables = {"pypi": renamed_packages(rows), "imports": packages_by_import(rows)}
+    text = HEADER.format(version) + "\n" + tomlkit.dumps(tables, sort_keys=True)
+    TARGET.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -29,15 +29,18 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 }
 
 
-def write(folder, setup, **more):
-    files = SOURCES | ({"setup.py": PRELUDE + setup} if setup else {}) | more
-    for name, text in files.items():
+def write(folder, setup, **other_files):
+    """`setup` is the end of setup.py, or None for a project that has none."""
+    files = dict(SOURCES)
+    if setup:
+        files["setup.py"] = PRELUDE + setup
+    for name, text in (files | other_files).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     shutil.copy(TINY / "LICENSE", folder)
     return folder
 
 
-def todos(found):
-    """But for the one that every draft has."""
-    return re.findall(r"TODO: (?!your GitHub name)(.*)", found["text"])
+def todos(draft):
+    """Its TODOs, without the one about maintainers that every draft has."""
+    return re.findall(r"TODO: (?!your GitHub name)(.*)", draft["text"])

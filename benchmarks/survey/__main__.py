@@ -1,7 +1,7 @@
 """python -m benchmarks.survey FOLDER [--only NAME...] [--projects FILE]
 
 Runs `recipe-gen init` on each project's sdist and judges the draft. It keeps the sdists in FOLDER,
-and the drafts in FOLDER/drafts. A difference that starts with ! has no TODO that owns up to it.
+and the drafts in FOLDER/drafts. A difference that starts with ! has no TODO that covers it.
 """
 
 import argparse
@@ -23,33 +23,47 @@ REFUSED = 2  # the exit code of an input error
 MAX_REASONS = 8  # in a row, unless projects are named
 
 
-def _sdist(name: str, version: str, folder: Path) -> Path:
-    def kept() -> Path | None:
-        wanted = canonicalize_name(f"{name}-{version}.tar.gz")
-        return next((p for p in folder.iterdir() if canonicalize_name(p.name) == wanted), None)
+def _saved_sdist(name: str, version: str, folder: Path) -> Path | None:
+    file_name = canonicalize_name(f"{name}-{version}.tar.gz")
+    for path in folder.iterdir():
+        if canonicalize_name(path.name) == file_name:
+            return path
+    return None
 
-    if not kept():
+
+def _sdist(name: str, version: str, folder: Path) -> Path:
+    if not _saved_sdist(name, version, folder):
         # An sdist may ask for a newer Python than this one, and init does not mind.
         options = ["--no-binary", "--python-version", "3.13", "-d", str(folder)]
         command = [sys.executable, "-m", "unearth", *options, f"{name}=={version}"]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
-    if not (path := kept()):
-        raise SystemExit(f"The sdist of {name} {version} could not be fetched. Put it in {folder}.")
-    return path
+    if path := _saved_sdist(name, version, folder):
+        return path
+    raise SystemExit(f"The sdist of {name} {version} could not be fetched. Put it in {folder}.")
 
 
-def survey(name: str, project: facts.Project, folder: Path) -> tuple[float, str, list[str]]:
-    sdist, output = _sdist(project.pypi or name, project.version, folder), folder / "drafts" / name
+def survey(name: str, project: facts.Project, folder: Path) -> tuple[float, judge.Judgement]:
+    """Returns the seconds that `init` took, and the judgement on its draft."""
+    sdist = _sdist(project.pypi or name, project.version, folder)
+    output = folder / "drafts" / name
     shutil.rmtree(output, ignore_errors=True)
     command = [sys.executable, "-m", "recipe_gen", "init", str(sdist), "-o", str(output), "--force"]
-    env, start = {**os.environ, "PYTHONPATH": str(HERE.parents[1])}, time.monotonic()
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    seconds, said = time.monotonic() - start, " ".join(result.stderr.split())
-    if result.returncode == 0:
-        return seconds, *judge.judge(project, output / FILE_NAME)
-    if result.returncode != REFUSED:
-        return seconds, "refused wrongly", [f"crashed: {said[-120:]}"]
-    return seconds, "refused rightly" if project.refuse else "refused wrongly", [said[:160]]
+    env = {**os.environ, "PYTHONPATH": str(HERE.parents[1])}
+    start = time.monotonic()
+    process = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    seconds = time.monotonic() - start
+
+    if process.returncode == 0:
+        return seconds, judge.judge(project, output / FILE_NAME)
+    error = " ".join(process.stderr.split())
+    if process.returncode != REFUSED:
+        return seconds, judge.Judgement("refused wrongly", [f"crashed: {error[-120:]}"])
+    verdict = "refused rightly" if project.refuse else "refused wrongly"
+    return seconds, judge.Judgement(verdict, [error[:160]])
+
+
+def _print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cell.replace('|', ' or ') for cell in cells)} |", flush=True)
 
 
 def main() -> None:
@@ -63,18 +77,19 @@ def main() -> None:
         parser.error(f"{args.projects} has no {min(unknown)}. It has {', '.join(projects)}.")
     chosen = {name: projects[name] for name in args.only or projects}
     args.folder.mkdir(parents=True, exist_ok=True)
+
     totals: Counter[str] = Counter()
     print("| Project | Builder | Seconds | Verdict | Differences |\n|---|---|--:|---|---|")
     for name, project in chosen.items():
-        seconds, verdict, reasons = survey(name, project, args.folder)
+        seconds, (verdict, reasons) = survey(name, project, args.folder)
         totals[verdict] += 1
-        if not args.only and (more := reasons[MAX_REASONS:]):
-            reasons = [*reasons[:MAX_REASONS], f"{len(more)} more"]
-        cells = [name, project.builder, f"{seconds:.1f}", verdict, "; ".join(reasons)]
-        print(f"| {' | '.join(cell.replace('|', ' or ') for cell in cells)} |", flush=True)
+        if not args.only and len(reasons) > MAX_REASONS:
+            reasons = [*reasons[:MAX_REASONS], f"{len(reasons) - MAX_REASONS} more"]
+        _print_row(name, project.builder, f"{seconds:.1f}", verdict, "; ".join(reasons))
     print("\n" + ", ".join(f"{totals[verdict]} {verdict}" for verdict in judge.VERDICTS))
-    if buildable := sum(not project.refuse for project in chosen.values()):
-        print(f"Right on {totals['right'] / buildable:.0%} of the {buildable} that can be built")
+    if buildable := [project for project in chosen.values() if not project.refuse]:
+        share = totals["right"] / len(buildable)
+        print(f"Right on {share:.0%} of the {len(buildable)} that can be built")
 
 
 if __name__ == "__main__":

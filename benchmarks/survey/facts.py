@@ -1,7 +1,7 @@
 """What is known of each project: the keys of projects.toml.
 
 In a list, `a{b,c}` stands for the two entries `ab` and `ac`. An entry of `switches`, `archs`,
-`tools`, `host`, `libraries` or `run` is a need, with `|` between the ways to meet it:
+`tools`, `host`, `libraries` or `run` is a requirement, with `|` between the ways to meet it:
 
     name          a requirement by conda-forge's name, or a library that the draft lets be missing
     NAME=VALUE    an environment variable
@@ -19,14 +19,15 @@ import pydantic
 import tomli
 
 
-def _expanded(entries: list[str]) -> list[str]:
-    found = []
+def _expand_braces(entries: list[str]) -> list[str]:
+    expanded = []
     for entry in entries:
         if match := re.fullmatch(r"(.*?)\{(.*?)\}(.*)", entry):
-            found += _expanded([match[1] + part + match[3] for part in match[2].split(",")])
+            before, choices, after = match.groups()
+            expanded += _expand_braces([before + choice + after for choice in choices.split(",")])
         else:
-            found.append(entry)
-    return found
+            expanded.append(entry)
+    return expanded
 
 
 def dotted(file: str) -> str:
@@ -36,10 +37,13 @@ def dotted(file: str) -> str:
 
 
 def _pattern(file: str) -> str:
-    return dotted(file) + "*" * file.removesuffix(".so").endswith("*")
+    """Like dotted(), but it keeps a wildcard at the end of the name."""
+    if file.removesuffix(".so").endswith("*"):
+        return dotted(file) + "*"
+    return dotted(file)
 
 
-Entries = Annotated[list[str], pydantic.AfterValidator(_expanded)]
+Entries = Annotated[list[str], pydantic.AfterValidator(_expand_braces)]
 Files = Annotated[Entries, pydantic.AfterValidator(lambda files: list(map(dotted, files)))]
 Patterns = Annotated[Entries, pydantic.AfterValidator(lambda files: list(map(_pattern, files)))]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from recipe_gen.sources.fetch import Fetched
 
-_SHOWN = 5
+_MAX_LISTED = 5
 
 
 def _links(root: Path) -> Iterator[Path]:
@@ -19,15 +19,15 @@ def _links(root: Path) -> Iterator[Path]:
         yield from (path for path in paths if path.is_symlink())
 
 
-def cut_those_leading_out(fetched: Fetched, boundary: Path) -> list[str]:
-    """Changes the copy so that a script can write where such a link was. Gives a TODO for them.
+def cut_outside_links(fetched: Fetched, boundary: Path) -> list[str]:
+    """Changes the copy so that a script can write where such a link was. Returns a TODO for them.
 
     A link into the original folder then leads to the same file in the copy. Any other link to a
     folder becomes an empty folder, and one to a file is removed.
     """
     original = fetched.path.resolve() if fetched.path else None
     targets = {link: Path(os.path.realpath(link)) for link in _links(fetched.root)}
-    unread = []
+    unfollowed = []
     for link, target in sorted(targets.items()):
         if target.is_relative_to(boundary):
             continue
@@ -35,14 +35,14 @@ def cut_those_leading_out(fetched: Fetched, boundary: Path) -> list[str]:
         if original and target.is_relative_to(original):
             link.symlink_to(fetched.root / target.relative_to(original))
         elif os.path.exists(target):
-            unread.append(str(link.relative_to(fetched.root)))
+            unfollowed.append(str(link.relative_to(fetched.root)))
             if target.is_dir():
                 link.mkdir()
-    if not unread:
+    if not unfollowed:
         return []
-    names = ", ".join(unread[:_SHOWN])
-    if len(unread) > _SHOWN:
-        names += f" and {len(unread) - _SHOWN} more"
+    names = ", ".join(unfollowed[:_MAX_LISTED])
+    if len(unfollowed) > _MAX_LISTED:
+        names += f" and {len(unfollowed) - _MAX_LISTED} more"
     return [
         "check [[modules]] and the requirements if the build uses these links, which lead out of "
         f"the source and were not followed: {names}"

@@ -37,7 +37,8 @@ def index_urls() -> list[Url]:
     import unearth
 
     main = pip_settings.setting("index-url").split()
-    main = main or [source["url"] for source in unearth.PackageFinder().sources]
+    if not main:
+        main = [source["url"] for source in unearth.PackageFinder().sources]
     texts = [*main, *pip_settings.setting("extra-index-url").split()]
     texts = [text if "://" in text else Path(text).resolve().as_uri() for text in texts]
     return [Url(text, path_tokens.in_index(text)) for text in texts]
@@ -61,8 +62,8 @@ def _certificates() -> ssl.SSLContext:
 
     context = httpx.create_ssl_context()
     context.load_default_certs()
-    bundles = (os.environ.get(name) for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
-    trusted = os.path.expanduser(next(filter(None, [pip_settings.setting("cert"), *bundles]), ""))
+    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE", "")
+    trusted = os.path.expanduser(pip_settings.setting("cert") or bundle)
     client = os.path.expanduser(pip_settings.setting("client-cert"))
     try:
         if os.path.isdir(trusted):
@@ -83,6 +84,8 @@ def session() -> "PyPIClient":
     from unearth.fetchers import PyPIClient
 
     proxy = pip_settings.setting("proxy")
+    if proxy and "://" not in proxy:
+        proxy = f"http://{proxy}"
     timeout = pip_settings.setting("timeout") or pip_settings.setting("default-timeout") or "15"
     can_ask = sys.stdin.isatty() and not pip_settings.is_on("no-input")
     auth = MultiDomainBasicAuth(can_ask, [url.reveal() for url in index_urls()])
@@ -92,7 +95,7 @@ def session() -> "PyPIClient":
         return PyPIClient(
             trusted_hosts=trusted_hosts,
             verify=certificates,
-            proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy or None,
+            proxy=proxy or None,
             timeout=float(timeout),
             follow_redirects=True,
             auth=auth,
@@ -143,7 +146,7 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def gives(url: Url, archive: Path) -> bool:
+def serves(url: Url, archive: Path) -> bool:
     """Whether this URL leads to the same bytes."""
     with tempfile.TemporaryDirectory(prefix="recipe-gen-") as folder:
         try:
@@ -161,6 +164,6 @@ def public_address(url: Url, archive: Path) -> str | None:
         return None
     parts = urllib.parse.urlsplit(url.reveal())
     without_login = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    if str(url) == without_login or gives(Url(str(url)), archive):
+    if str(url) == without_login or serves(Url(str(url)), archive):
         return str(url)
     return None

@@ -72,7 +72,7 @@ def _copy(folder: Path, scratch: Path) -> Path:
             folders[:] = [name for name in folders if name not in _NOT_SOURCE]
             yield from ((None, name, Path(parent, name).lstat().st_size) for name in files)
 
-    list(limits.checked(folder, entries()))
+    list(limits.checked(folder, entries()))  # raises if the folder is too large
     ignored = shutil.ignore_patterns(*_NOT_SOURCE)
     return Path(shutil.copytree(folder, scratch, symlinks=True, ignore=ignored))
 
@@ -92,11 +92,15 @@ def _from_git(text: str, copy: Path) -> Fetched:
     tag = rev or git.newest_tag(repository)
     copy.mkdir()
     commit = git.check_out(repository, tag or "HEAD", copy)
-    is_tag = tag and (not rev or rev in git.tags(repository))  # a branch moves
-    keys = {"git": str(repository), "rev": str(tag) if is_tag else commit}
-    version = git.version_in(keys["rev"]) if is_tag else None
-    notices = [] if tag else [f"{repository} has no tag of a stable release, so this is its HEAD."]
-    return Fetched(copy, str(repository), None, keys, str(version) if version else None, notices)
+    fetched = Fetched(copy, str(repository), keys={"git": str(repository), "rev": commit})
+    if not tag:
+        notice = f"{repository} has no tag of a stable release, so this is its HEAD."
+        return replace(fetched, notices=[notice])
+    if rev and rev not in git.tags(repository):
+        return fetched  # a branch moves, so the manifest names its commit
+    version = git.version_in(tag)
+    keys = fetched.keys | {"rev": tag}
+    return replace(fetched, keys=keys, version=str(version) if version else None)
 
 
 def _from_download(archive: Path, address: str | None, label: str, copy: Path) -> Fetched:

@@ -54,7 +54,7 @@ def newest_tag(repository: Url) -> str | None:
 
 
 def check_out(repository: Url, rev: str, folder: Path) -> str:
-    """With its submodules, as a builder does. Gives the commit."""
+    """With its submodules, as a builder does. Returns the commit."""
     git = functools.partial(_git, repository, "-C", str(folder))
     git("init", "--quiet")
     git("remote", "add", "--", "origin", repository.reveal())

@@ -90,18 +90,18 @@ def files(name: str) -> list[File]:
     if pip_settings.is_on("no-index"):
         raise InputError(f"pip's `no-index` is set, so {name} was not looked up. Give its sdist.")
     main, *extras = download.index_urls()
-    found, refusal = [], None
+    all_files, refusal = [], None
     for index in (main, *extras):
         try:
-            found += _files_on(index, name)
+            all_files += _files_on(index, name)
         except DownloadError as error:
             if error.status == 403 and index is not main:  # S3's answer for a missing name
                 refusal = error
             elif error.status != 404:
                 raise
-    if refusal and not found:
+    if refusal and not all_files:
         raise refusal
-    return found
+    return all_files
 
 
 def save(file: File, folder: Path) -> Sdist:
@@ -109,7 +109,7 @@ def save(file: File, folder: Path) -> Sdist:
     if file.sha256 not in (None, download.sha256(archive)):
         raise InputError(f"{archive.name} does not have the SHA-256 that the index gives for it.")
     url = lasting_url(file)
-    if url != file.url and not download.gives(url, archive):
+    if url != file.url and not download.serves(url, archive):
         url = file.url
     return Sdist(archive, download.public_address(url, archive))
 

@@ -116,7 +116,8 @@ def _from_git(origin: Origin, place: Url, version: str, scratch: Path, is_curren
     repository, rev = _repository(origin, place), origin.template.reveal()
     if not (origin.follows_version or is_current):
         tags = git.tags(repository)
-        if not (rev := tags.get(f"v{version}") or tags.get(version, "")):
+        rev = tags.get(f"v{version}") or tags.get(version, "")
+        if not rev:
             raise InputError(
                 f"{repository} has no tag v{version} or {version}. Change `rev` by hand."
             )

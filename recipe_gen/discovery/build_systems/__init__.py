@@ -1,1 +1,10 @@
-"""Runs a project's build system, and reads what it would build."""
+"""Runs the real CMake or meson on a project, and reads what it would build.
+
+To support another build system:
+
+1. Write a module here that defines a `toolchain.BuildSystem`. meson.py is the shorter example.
+2. Add it to the table in registry.py.
+3. Have the simulation call `build_tools.configure()` with its name, where a build would start it:
+   from its Python build backend (simulation/backends.py), or as a program that setup.py runs
+   (simulation/build_tools.py).
+"""

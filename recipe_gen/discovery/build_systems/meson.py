@@ -1,21 +1,32 @@
-"""Configures a project with the real meson, and reads its introspection."""
+"""Configures a project with the real meson, and reads its introspection files."""
 
 import json
 import platform
 import re
 import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recipe_gen.discovery.build_systems.toolchain import Toolchain, without_our_arch
-from recipe_gen.discovery.findings import STAND_INS, Call, Configured, Extension, Settings
+from recipe_gen.discovery import workspace
+from recipe_gen.discovery.build_systems import stand_ins
+from recipe_gen.discovery.build_systems.toolchain import BuildSystem, Toolchain, without_forced_arch
+from recipe_gen.discovery.results import ConfigureResult, Extension
+from recipe_gen.discovery.simulation.protocol import ConfigureCall, Install, Product, Target
 from recipe_gen.discovery.static import scan
 
-_MAX_ROUNDS = 20
-_LACKING = re.compile(r'ERROR: Dependency (?:"([\w.+-]+)" not found|lookup for ([\w.+-]+))')
+Json = Mapping[str, Any]  # an object of the introspection files
+
+_MAX_ATTEMPTS = 20
+_MISSING_DEPENDENCY = re.compile(
+    r'ERROR: Dependency (?:"([\w.+-]+)" not found|lookup for ([\w.+-]+))'
+)
 _SUBPROJECT = re.compile(r'(?:subproject for the dependency|[Ss]ubproject) "?([\w.+-]+)')
-_SITE = re.compile(r"\{py_(?:plat|pure)lib\}/(.*)")
-# It answers for the packages that are pretended to be there, and needs no real one.
+_DOWNLOAD_REFUSED = "downloading is disabled"
+_IN_SITE_PACKAGES = re.compile(r"\{py_(?:plat|pure)lib\}/(.*)")
+_NEEDS_NO_PACKAGE = re.compile(r"cuda|threads|dep\d")
+# It finds the package NAME if there is a file pkg-config.NAME beside it.
 _PKG_CONFIG = """#!/bin/sh
 for last; do :; done
 [ "$1" != --version ] || exec echo 2.0.0
@@ -24,103 +35,175 @@ for last; do :; done
 """
 
 
-def _product(
-    target: dict[str, Any], by_file: dict[str, Any], toolchain: Toolchain
-) -> dict[str, Any]:
-    def words(own: dict[str, Any]) -> list[str]:
-        return [word for group in own["target_sources"] for word in group.get("parameters", ())]
-
-    parts = [
-        target,
-        *(by_file[name] for word in words(target) if (name := Path(word).name) in by_file),
-    ]
-    groups = [group for part in parts for group in part["target_sources"] if "language" in group]
-    flags = [word for group in groups for word in group["parameters"]]
-
-    def sources(*languages: str) -> list[str]:
-        own = (group for group in groups if group["language"] in languages)
-        return [toolchain.relative(source) for group in own for source in group["sources"]]
-
-    return {
-        "sources": sources("c", "cpp", "cuda", "cython"),
-        "cuda_sources": sources("cuda"),
-        "include_dirs": [toolchain.relative(flag[2:]) for flag in flags if flag.startswith("-I/")],
-        "flags": without_our_arch(
-            [f for f in flags if f[:2] != "-I"] + toolchain.link_flags(words(target))
-        ),
-        "is_module": bool(re.search(r"\.(cpython-|abi3)", target["filename"][0])),
-    }
+def _parameters(groups: Sequence[Json]) -> list[str]:
+    return [word for group in groups for word in group.get("parameters", ())]
 
 
-def _read(found: Configured, folder: Path, toolchain: Toolchain) -> None:
-    targets, plan, options, files, needs = (
-        json.loads((folder / f"meson-info/intro-{name}.json").read_bytes())
-        for name in ("targets", "install_plan", "buildoptions", "buildsystem_files", "dependencies")
+def _product(target: Json, static_libraries: Mapping[str, Json], toolchain: Toolchain) -> Product:
+    """`static_libraries` are by file name."""
+    parameters = _parameters(target["target_sources"])
+    groups = list(target["target_sources"])
+    for word in parameters:
+        if library := static_libraries.get(Path(word).name):
+            groups += library["target_sources"]
+    compiles = [group for group in groups if "language" in group]  # the others are links
+
+    sources, cuda_sources = [], []
+    for group in compiles:
+        files = [toolchain.relative(source) for source in group["sources"]]
+        if group["language"] in ("c", "cpp", "cuda", "cython"):
+            sources += files
+        if group["language"] == "cuda":
+            cuda_sources += files
+    flags = _parameters(compiles)
+    compile_flags = [flag for flag in flags if not flag.startswith("-I")]
+    return Product(
+        sources=sources,
+        cuda_sources=cuda_sources,
+        include_dirs=[toolchain.relative(flag[2:]) for flag in flags if flag.startswith("-I/")],
+        flags=without_forced_arch(compile_flags + toolchain.link_flags(parameters)),
+        is_module=bool(re.search(r"\.(cpython-|abi3)", target["filename"][0])),
     )
-    by_file = {Path(t["filename"][0]).name: t for t in targets if t["type"] == "static library"}
-    for target in (target for target in targets if target["type"].startswith("shared")):
-        if place := plan.get("targets", {}).get(target["filename"][0], {}).get("destination"):
-            within = _SITE.fullmatch(place)  # meson-python keeps other libraries in a hidden folder
-            installs = [(within[1], "")] if within else []
-            product = _product(target, by_file, toolchain)
-            found.targets.append({"name": target["name"], "installs": installs, "product": product})
-    programs = (t for t in targets if t["type"] == "executable" and t["build_by_default"])
-    found.programs = [Extension(t["name"], **_product(t, by_file, toolchain)) for t in programs]
-    found.packages += [n["name"] for n in needs if not re.match("cuda|threads|dep\\d", n["name"])]
-    for option in (option for option in options if option["section"] == "user"):
-        choices = [c for c in option.get("choices", ()) if c == "enabled" or c.lower() == "cuda"]
-        values = ["true"] if option["type"] == "boolean" and not option["value"] else choices
-        found.options += [f"-D{option['name']}={v}" for v in values if v != option["value"]]
-    found.scripts = [toolchain.relative(f) for f in files if Path(f).is_relative_to(toolchain.root)]
 
 
-def _toolkit(toolchain: Toolchain) -> str:
-    """The real headers beside every library: dependency('cuda') looks in no other folder."""
-    folder = toolchain.scratch / STAND_INS / "meson"
+def _options(build_options: Sequence[Json]) -> list[str]:
+    """The project's own options that could be turned on, as -DNAME=VALUE."""
+    options = []
+    for option in build_options:
+        if option["section"] != "user":
+            continue
+        if option["type"] == "boolean" and not option["value"]:
+            options.append(f"-D{option['name']}=true")
+        for choice in option.get("choices", ()):
+            if choice != option["value"] and (choice == "enabled" or choice.lower() == "cuda"):
+                options.append(f"-D{option['name']}={choice}")
+    return options
+
+
+def _read_introspection(folder: Path, toolchain: Toolchain) -> ConfigureResult:
+    def load(name: str) -> Any:
+        return json.loads((folder / f"meson-info/intro-{name}.json").read_bytes())
+
+    all_targets = load("targets")
+    install_plan = load("install_plan").get("targets", {})
+    static_libraries = {
+        Path(target["filename"][0]).name: target
+        for target in all_targets
+        if target["type"] == "static library"
+    }
+    targets, executables = [], []
+    for target in all_targets:
+        destination = install_plan.get(target["filename"][0], {}).get("destination")
+        if target["type"].startswith("shared") and destination:
+            # meson-python hides a library with any other destination in a folder of its own.
+            path = _IN_SITE_PACKAGES.fullmatch(destination)
+            installs = [Install(path[1], component="")] if path else []
+            product = _product(target, static_libraries, toolchain)
+            targets.append(Target(target["name"], installs=installs, product=product))
+        elif target["type"] == "executable" and target["build_by_default"]:
+            product = _product(target, static_libraries, toolchain)
+            executables.append(Extension(**vars(product), name=target["name"]))
+
+    dependencies = [dependency["name"] for dependency in load("dependencies")]
+    scripts = [Path(file) for file in load("buildsystem_files")]
+    return ConfigureResult(
+        targets=targets,
+        executables=executables,
+        packages=[name for name in dependencies if not _NEEDS_NO_PACKAGE.match(name)],
+        options=_options(load("buildoptions")),
+        scripts=[toolchain.relative(f) for f in scripts if f.is_relative_to(toolchain.root)],
+    )
+
+
+def _combined_toolkit(toolchain: Toolchain) -> Path:
+    """The real headers beside the stand-in libraries. dependency('cuda') searches one folder."""
+    folder = toolchain.scratch / workspace.STAND_INS / "meson"
     if not folder.exists():
         (folder / "targets").mkdir(parents=True)
         (folder / f"targets/{platform.machine()}-linux").symlink_to("..")
-        (folder / "include").symlink_to(Path(toolchain.forced["CUDA_HOME"], "include"))
+        (folder / "include").symlink_to(Path(toolchain.forced_env["CUDA_HOME"], "include"))
         for name in ("lib", "lib64"):
-            (folder / name).symlink_to(folder.with_name("cuda") / "lib")
-    return str(folder)
+            (folder / name).symlink_to(stand_ins.toolkit_folder(toolchain.scratch) / "lib")
+    return folder
 
 
-def configure(call: Call, toolchain: Toolchain, has_cuda: bool, more: Settings) -> Configured:
-    toolchain.require("meson")
-    folder, programs = toolchain.scratch / "meson", toolchain.prefix / "bin"
-    (pkg_config := programs / "pkg-config").write_text(_PKG_CONFIG)
-    pkg_config.chmod(0o755)
-    machine = toolchain.scratch / "native.ini"
-    binaries = {"python": "python", "pkg-config": "pkg-config", "cmake": "none"}
-    machine.write_text(
-        "[binaries]\n" + "".join(f"{k} = {str(programs / v)!r}\n" for k, v in binaries.items())
-    )
-    env = toolchain.environment(call.env | more, has_cuda)
+def _write_native_file(toolchain: Toolchain) -> Path:
+    """Has meson use the stand-ins for Python and pkg-config, and never fall back on CMake."""
+    programs = toolchain.prefix / "bin"
+    stand_ins.write_executable(programs / "pkg-config", _PKG_CONFIG)
+    lines = ["[binaries]"]
+    for name, file in {"python": "python", "pkg-config": "pkg-config", "cmake": "none"}.items():
+        lines.append(f"{name} = {str(programs / file)!r}")
+    path = toolchain.scratch / "native.ini"
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path
+
+
+def _pretended_packages(toolchain: Toolchain) -> list[str]:
+    markers = (toolchain.prefix / "bin").glob("pkg-config.*")
+    return sorted(marker.name.partition(".")[2] for marker in markers)
+
+
+def _error_lines(log: str, toolchain: Toolchain) -> str:
+    errors = " ".join(re.findall(r".*ERROR: .*", log))
+    for root in (toolchain.root, toolchain.root.relative_to(toolchain.scratch)):
+        errors = errors.replace(f"{root}/", "")
+    return errors
+
+
+def _missing_package(log: str, errors: str) -> str | None:
+    subprojects = _SUBPROJECT.findall(log)
+    if _DOWNLOAD_REFUSED in errors and subprojects:
+        return str(subprojects[-1])
+    if match := _MISSING_DEPENDENCY.search(errors):
+        return match[1] or match[2]
+    return None
+
+
+def _wrap_downloads(source: Path, log: str, toolchain: Toolchain) -> list[str]:
+    downloads = []
+    for wrap in source.glob("subprojects/*.wrap"):
+        if wrap.stem in log and (url := re.search(r"url\s*=\s*(\S+)", scan.read(wrap))):
+            downloads.append(f"{toolchain.relative(wrap)} {url[1]}")
+    return downloads
+
+
+def _configure(call: ConfigureCall, toolchain: Toolchain, has_cuda: bool) -> ConfigureResult:
+    """Pretends that each package which meson misses is installed, and tries again."""
+    folder = toolchain.scratch / "meson"
+    env = toolchain.environment(call.env, has_cuda)
     env["LIBRARY_PATH"] = f"{toolchain.prefix}/lib"
-    env["CUDA_PATH"] = _toolkit(toolchain) if has_cuda else "/no/toolkit"
-    command = ["meson", "setup", str(folder), call.source, f"--native-file={machine}"]
-    found = Configured()
-    for _ in range(_MAX_ROUNDS):
+    env["CUDA_PATH"] = str(_combined_toolkit(toolchain)) if has_cuda else "/no/toolkit"
+    command = ["meson", "setup", str(folder), call.source, "--wrap-mode=nodownload"]
+    command += [f"--native-file={_write_native_file(toolchain)}", *call.options]
+
+    for _ in range(_MAX_ATTEMPTS):
         shutil.rmtree(folder, ignore_errors=True)
-        status, log = toolchain.run([*command, "--wrap-mode=nodownload", *call.options], env)
-        errors = " ".join(re.findall(r".*ERROR: .*", log))
-        for root in (toolchain.root, toolchain.root.relative_to(toolchain.scratch)):
-            errors = errors.replace(f"{root}/", "")
-        wrap = _SUBPROJECT.findall(log)
-        name = "".join([*_LACKING.findall(errors), ()][0])
-        if "downloading is disabled" in errors and wrap:
-            name = wrap[-1]
-        if not status or not name or name == "cuda" or Path(f"{pkg_config}.{name}").exists():
+        status, log = toolchain.run(command, env)
+        pretended = _pretended_packages(toolchain)
+        if not status:
+            result = _read_introspection(folder, toolchain)
+            return replace(result, packages=pretended + result.packages)
+        errors = _error_lines(log, toolchain)
+        package = _missing_package(log, errors)
+        if not package or package == "cuda" or package in pretended:
             break
-        Path(f"{pkg_config}.{name}").touch()
-    found.packages = sorted(path.name.partition(".")[2] for path in programs.glob("pkg-config.*"))
-    if "downloading is disabled" in errors:
-        wraps = (path for path in Path(call.source).glob("subprojects/*.wrap") if path.stem in log)
-        urls = ((path, re.search(r"url\s*=\s*(\S+)", scan.read(path))) for path in wraps)
-        found.downloads = [f"{toolchain.relative(path)} {url[1]}" for path, url in urls if url]
-    if status:
-        found.error = f"meson failed: {errors[-200:]}"
-    else:
-        _read(found, folder, toolchain)
-    return found
+        (toolchain.prefix / f"bin/pkg-config.{package}").touch()
+
+    downloads = []
+    if _DOWNLOAD_REFUSED in errors:
+        downloads = _wrap_downloads(Path(call.source), log, toolchain)
+    error = f"meson failed: {errors[-200:]}"
+    return ConfigureResult(packages=pretended, downloads=downloads, error=error)
+
+
+BUILD_SYSTEM = BuildSystem(
+    name="meson",
+    configure=_configure,
+    generators=("ninja",),
+    backend="mesonpy",
+    backend_table="meson-python",
+    build_requirements=("meson", "pkg-config"),
+    gpu_query=re.compile(r"(?i)run_command|\.run\s*\(|custom_target|[='\"]native|nvcc_arch_"),
+    finds_libraries_beside_nvcc=True,
+)

@@ -1,25 +1,24 @@
-"""Runs the real CMake or meson: under the forced toolchain, with no network, on empty libraries."""
+"""What a build system has to provide, and the toolchain that runs it with no network."""
 
 import contextlib
 import functools
-import json
 import os
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import recipe_gen
-from recipe_gen.discovery.findings import STAND_INS, Limits, Settings
-from recipe_gen.discovery.sandbox import paths
-from recipe_gen.model import toolkits
+from recipe_gen.discovery import workspace
+from recipe_gen.discovery.build_systems import forced_environment, stand_ins
+from recipe_gen.discovery.results import ConfigureResult, Env, arch_codes, cuda_link_names
+from recipe_gen.discovery.simulation.protocol import ConfigureCall
+from recipe_gen.errors import InputError
 from recipe_gen.runtime.toolchain.compilers import find_nvcc
 
-ARCH = "86"  # one is quick, and no project's own list is just this one
 # No client can parse this proxy, so each fails before it opens a connection. CMake would retry for
 # minutes after a connection that failed, or a kind of proxy that it does not know.
 _OFFLINE = {
@@ -28,137 +27,112 @@ _OFFLINE = {
     "GIT_CONFIG_NOSYSTEM": "1",  # git stops at a file that it cannot read
     "PIP_NO_INDEX": "1",
 }
-_EMPTY_ARCHIVE = "!<arch>\n"
-_HEADERS = {
-    **dict.fromkeys(("cublas_v2.h", "cufft.h", "curand.h", "cusolverDn.h", "cusparse.h"), ""),
-    **dict.fromkeys(
-        ("cudnn.h", "cudnn_version.h"),
-        "#define CUDNN_MAJOR 9\n#define CUDNN_MINOR 10\n#define CUDNN_PATCHLEVEL 2\n",
-    ),
-    "nccl.h": "#define NCCL_MAJOR 2\n#define NCCL_MINOR 27\n#define NCCL_PATCH 0\n",
-}
-_NO_CACHE = '#!/bin/sh\ncase ${1:--} in -*) exit 0;; esac\nexec "$@"\n'
-_CYTHON = """#!/bin/sh
-[ "$1" != -V ] && [ "$1" != --version ] || exec echo Cython version 3.1.0
-while [ $# -gt 1 ] && [ "$1" != -o ]; do shift; done
-[ $# -lt 2 ] || echo 'int main(void) { return 0; }' > "$2"
-"""
+_LIBRARY_FILE = re.compile(r"(?P<folder>.*/)lib(?P<name>[\w+-]+)\.(?:a|so[.\d]*)")
+
+
+@dataclass(frozen=True)
+class BuildSystem:
+    name: str  # of its program
+    # Takes the call, the toolchain, and whether the machine has CUDA. It may raise Unavailable.
+    configure: Callable[[ConfigureCall, "Toolchain", bool], ConfigureResult]
+    generators: tuple[str, ...]  # it cannot configure without one of these programs
+    backend: str  # the Python build backend that runs it, as `build-backend` spells it
+    backend_table: str  # that backend's table under [tool] in pyproject.toml
+    build_requirements: tuple[str, ...]  # conda packages
+    gpu_query: re.Pattern[str]  # matches whatever in its scripts or options could query the GPU
+    finds_libraries_beside_nvcc: bool = False  # so a recipe has to put CUDA's in `build` too
 
 
 class Unavailable(Exception):
-    """The tool could not be asked."""
+    """The build system could not be run. The message becomes a TODO."""
 
 
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
-    path.chmod(0o755)
+class Completed(NamedTuple):
+    status: int
+    log: str
 
 
-def stock(home: Path, prefix: Path, python: str) -> None:
-    """Empty files for CUDA's libraries, as conda-forge has them.
-
-    `home` is the toolkit that a script sees. `prefix` goes with the real nvcc and its runtime.
-    """
-    for library in toolkits.libraries():
-        has_static = library.name.startswith(("lib", "cuda-cudart", "cuda-nvrtc"))
-        for link in library.links:
-            for folder in [home, *[prefix] * (link != "cudart")]:
-                for name in [f"lib{link}.so", *[f"lib{link}_static.a"] * has_static]:
-                    _write(folder / "lib" / name, _EMPTY_ARCHIVE)
-    for folder in (home, prefix):
-        (folder / "lib64").symlink_to("lib")
-        for name, text in _HEADERS.items():
-            _write(folder / "include" / name, text)
-        for name, text in {"python": python, "python3": python, "cython": _CYTHON}.items():
-            _write(folder / "bin" / name, text)
-    for name in ("ccache", "sccache"):  # which a configure would use, if this machine has them
-        _write(prefix / "bin" / name, _NO_CACHE)
-    for name in ("m", "rt", "dl", "pthread"):
-        _write(prefix / "libc" / f"lib{name}.a", _EMPTY_ARCHIVE)
-    for name in ("torch", "torch_cpu", "torch_cuda", "torch_python", "c10", "c10_cuda"):
-        for folder in (home / "torch", prefix):
-            _write(folder / "lib" / f"lib{name}.so", _EMPTY_ARCHIVE)
-    for name in ("bin/nvcc", "include/cuda.h", "include/cuda_runtime.h", "torch/include/torch.h"):
-        _write(home / name, "")
+def last_line(log: str) -> str:
+    return log.strip().rpartition("\n")[2]
 
 
-def without_our_arch(flags: Sequence[str]) -> list[str]:
-    codes = set(re.findall(r"(?:sm|compute)_(\d+)", " ".join(flags)))
-    return [flag for flag in flags if codes != {ARCH} or f"_{ARCH}" not in flag]
+def without_forced_arch(flags: list[str]) -> list[str]:
+    """Drops the arch flags if they only repeat the arch that the configure was asked for."""
+    if arch_codes(flags) != {forced_environment.ARCH}:
+        return flags
+    return [flag for flag in flags if f"_{forced_environment.ARCH}" not in flag]
 
 
 class Toolchain:
-    def __init__(self, root: Path, scratch: Path, limits: Limits) -> None:
-        self.limits = limits
-        self.versions: dict[str, str] = {}  # what each tool says to --version
-        self.root, self.scratch, self.prefix = root, scratch, scratch / "prefix"
-        self.trace, self.seconds = scratch / "trace.json", 0.0
-        self.passed_over: set[str] = set()  # the commands that failed in a configure with CUDA
+    """The real compilers, forced as in a recipe, with stand-ins for every library."""
 
-    def require(self, tool: str) -> None:
-        present = {tool: shutil.which(tool), "nvcc": find_nvcc(os.environ)}
-        present["ninja"] = (
-            shutil.which("ninja") or (tool == "cmake" and shutil.which("make")) or None
-        )
-        if lacking := " and ".join(name for name, path in present.items() if not path):
+    def __init__(self, root: Path, scratch: Path, limits: workspace.Limits) -> None:
+        self.root = root
+        self.scratch = scratch
+        self.prefix = stand_ins.prefix_folder(scratch)
+        self.trace = scratch / "trace.json"
+        self.versions: dict[str, str] = {}  # each build system's answer to --version
+        self.skipped_with_cuda: set[str] = set()  # the commands that failed even with CUDA
+        self._limits = limits
+        self._seconds_used = 0.0
+
+    def require(self, system: BuildSystem) -> None:
+        """Raises Unavailable unless this machine can run it."""
+        missing = []
+        if not shutil.which(system.name):
+            missing.append(system.name)
+        if not find_nvcc(os.environ):
+            missing.append("nvcc")
+        if not any(map(shutil.which, system.generators)):
+            missing.append(system.generators[0])
+        if missing:
             raise Unavailable(
-                f"With {lacking} installed, `init` would ask {tool} for the modules, the option "
-                "that turns CUDA on, the libraries and the downloads."
+                f"With {' and '.join(missing)} installed, `init` would ask {system.name} for the "
+                "modules, the option that turns CUDA on, the libraries and the downloads."
             )
-        if tool not in self.versions:
-            self.versions[tool] = self._version_text(tool)
+        if system.name not in self.versions:
+            self.versions[system.name] = self._version_text(system.name)
 
-    def _version_text(self, tool: str) -> str:
+    def _version_text(self, program: str) -> str:
         try:
-            status, said = self.run([tool, "--version"], dict(os.environ))
+            status, log = self.run([program, "--version"], dict(os.environ))
         except OSError as error:
-            status, said = 1, str(error.strerror)
+            status, log = 1, str(error.strerror)
         if status:
-            reason = said.strip().rpartition("\n")[2]
             raise Unavailable(
-                f"{shutil.which(tool)} does not start ({reason}). If it is a wrapper, which the "
-                f"sandbox cannot follow, put the folder of the real {tool} first on PATH."
+                f"{shutil.which(program)} does not start ({last_line(log)}). If it is a wrapper, "
+                f"which the sandbox cannot follow, put the folder of the real {program} first on "
+                "PATH."
             )
-        return said
+        return log
 
     @functools.cached_property
-    def forced(self) -> Settings:
-        # The folder around this package may be a checkout, which the sandbox cannot list.
-        (folder := self.scratch / "recipe-gen").mkdir(exist_ok=True)
-        if not (folder / "recipe_gen").exists():
-            (folder / "recipe_gen").symlink_to(Path(recipe_gen.__file__).parent)
-        own = paths.toolchain_variables() | {"TMPDIR": tempfile.gettempdir()}
-        own["PYTHONPATH"] = os.pathsep.join([str(folder), *paths.package_folders()])
-        show = [sys.executable, "-Sc", "import json, os; print(json.dumps(dict(os.environ)))"]
-        command = [sys.executable, "-m", "recipe_gen", "exec", "--no-audit", "--arch", ARCH, "--"]
-        done = subprocess.run(
-            [*command, *show], env=own, cwd=self.prefix, capture_output=True, text=True, check=False
-        )
-        if done.returncode:
-            raise Unavailable(done.stderr.strip().rpartition("\n")[2])
-        env = json.loads(done.stdout)
-        return {k: v for k, v in env.items() if k not in ("PYTHONPATH", "FORCE_CUDA")}
+    def forced_env(self) -> Env:
+        try:
+            return forced_environment.capture(str(find_nvcc(os.environ)), self.scratch)
+        except (InputError, OSError) as error:
+            raise Unavailable(str(error)) from None
 
-    def environment(self, given: Settings, has_cuda: bool) -> Settings:
-        """`given` is what the project's script has, in which the compilers are stand-ins."""
-        env = {**given, **self.forced, **_OFFLINE, "HOME": str(self.prefix)}
-        path = env["PATH"].split(os.pathsep)
+    def environment(self, script_env: Env, has_cuda: bool) -> Env:
+        """The script's environment, with the real compilers in place of their stand-ins."""
+        env = {**script_env, **self.forced_env, **_OFFLINE, "HOME": str(self.prefix)}
+        folders = env["PATH"].split(os.pathsep)
         if not has_cuda:
-            env = {
-                name: value for name, value in env.items() if "CUDA" not in name or name in given
-            }
+            for name in self.forced_env:
+                if "CUDA" in name and name not in script_env:
+                    del env[name]
             env["CUDACXX"] = "/no/nvcc"
-            path = [folder for folder in path if not folder.endswith("/cuda/bin")]
-        return env | {"PATH": os.pathsep.join([str(self.prefix / "bin"), *path])}
+            folders = [folder for folder in folders if not folder.endswith("/cuda/bin")]
+        env["PATH"] = os.pathsep.join([str(self.prefix / "bin"), *folders])
+        return env
 
     def is_trace_full(self) -> bool:
-        return self.trace.stat().st_size > self.limits.trace_bytes
+        return self.trace.stat().st_size > self._limits.trace_bytes
 
-    def run(self, command: Sequence[str | Path], env: Settings) -> tuple[int, str]:
-        """A run that fills the trace is stopped, and says nothing."""
+    def run(self, command: Sequence[str], env: Env) -> Completed:
+        """A command that fills the trace is stopped, and fails with an empty log."""
         self.trace.write_bytes(b"")
-        start, limit = time.monotonic(), self.limits.configure_seconds
+        start, limit = time.monotonic(), self._limits.configure_seconds
         with subprocess.Popen(
             command,
             env=env,
@@ -170,27 +144,30 @@ class Toolchain:
         ) as process:
             try:
                 while not self.is_trace_full():
-                    if self.seconds + time.monotonic() - start > limit:
+                    if self._seconds_used + time.monotonic() - start > limit:
                         raise Unavailable(f"{command[0]} did not finish in {limit} s.")
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        said, _ = process.communicate(timeout=0.2)
-                        return process.returncode, said
-                return 1, ""
+                        log, _ = process.communicate(timeout=0.2)
+                        return Completed(process.returncode, log)
+                return Completed(1, "")
             finally:
-                self.seconds += time.monotonic() - start
+                self._seconds_used += time.monotonic() - start
                 process.kill()  # what it has started ends with the sandbox
 
     def relative(self, path: str | Path) -> str:
         return os.path.relpath(path, self.root)
 
-    def link_flags(self, words: Sequence[str]) -> list[str]:
-        """As -l. A file that is neither CUDA's nor a stand-in is on this machine by chance."""
-        known = {link for library in toolkits.libraries() for link in library.links}
-        stand_ins = (str(self.prefix), str(self.scratch / STAND_INS))
-        files = (re.fullmatch(r"(.*/)lib([\w+-]+)\.(?:a|so[.\d]*)", word) for word in words)
-        flags = re.sub(r"-?-cudart[ =]shared", "-lcudart", " ".join(words)).split()
-        return [word for word in flags if word.startswith(("-l", "-fopenmp"))] + [
-            f"-l{file[2]}"
-            for file in files
-            if file and (file[2].removesuffix("_static") in known or file[1].startswith(stand_ins))
-        ]
+    def link_flags(self, arguments: Sequence[str]) -> list[str]:
+        """The libraries of a link command, as -l flags.
+
+        A library's path counts only if it is CUDA's or a stand-in. Others are there by chance.
+        """
+        words = re.sub(r"-?-cudart[ =]shared", "-lcudart", " ".join(arguments)).split()
+        flags = [word for word in words if word.startswith(("-l", "-fopenmp"))]
+        cuda_libraries = cuda_link_names()
+        stand_in_folders = (str(self.prefix), str(self.scratch / workspace.STAND_INS))
+        for file in filter(None, map(_LIBRARY_FILE.fullmatch, arguments)):
+            is_from_cuda = file["name"].removesuffix("_static") in cuda_libraries
+            if is_from_cuda or file["folder"].startswith(stand_in_folders):
+                flags.append(f"-l{file['name']}")
+        return flags

@@ -1,1 +1,1 @@
-"""Writes the findings as a commented manifest."""
+"""Writes what was inferred as a commented manifest."""

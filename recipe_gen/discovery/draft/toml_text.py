@@ -1,4 +1,4 @@
-"""The lines of a draft. Whatever a project's files say stays text, less URLs' credentials."""
+"""Lines of TOML. Text from a project's files is always quoted, and loses any URL's credentials."""
 
 from typing import Any
 
@@ -10,27 +10,33 @@ WIDTH = 100
 
 
 def comment(text: str) -> str:
-    return "# " + "".join(c if c.isprintable() else " " for c in hide_credentials(text))
+    printable = (char if char.isprintable() else " " for char in hide_credentials(text))
+    return "# " + "".join(printable)
 
 
 def _item(value: Any) -> Any:
     if isinstance(value, dict):
-        (table := tomlkit.inline_table()).update(value)
+        table = tomlkit.inline_table()
+        table.update(value)
         return table
     if isinstance(value, list):
-        (array := tomlkit.array()).extend(map(_item, value))
+        array = tomlkit.array()
+        array.extend(map(_item, value))
         return array
     return tomlkit.item(hide_credentials(value) if isinstance(value, str) else value)
 
 
-def pair(key: str, value: Any, note: str = "") -> str:
+def pair(key: str, value: object, note: str = "") -> str:
+    """key = value  # note"""
     item = _item(value)
     if isinstance(value, list):
-        item.multiline(len(key) + len(item.as_string()) + 3 > WIDTH)
+        item.multiline(len(f"{key} = {item.as_string()}") > WIDTH)
     line = f"{tomlkit.key(key).as_string()} = {item.as_string()}"
     return f"{line}  {comment(note)}" if note else line
 
 
-def only(condition: str, values: list[str]) -> list[Any]:
-    """As entries of a list."""
-    return [{"if": condition, "then": values if values[1:] else values[0]}] if values else []
+def only_if(condition: str, values: list[str]) -> list[object]:
+    """The entries of a list that make these values conditional."""
+    if not values:
+        return []
+    return [{"if": condition, "then": values[0] if len(values) == 1 else values}]

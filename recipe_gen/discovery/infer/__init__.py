@@ -1,1 +1,1 @@
-"""Decides the switches, archs and requirements from what the builds showed."""
+"""Decides on switches, archs, requirements and forcing parts. analysis.py has the results."""

@@ -7,108 +7,60 @@ import re
 import select
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from importlib import resources
-from typing import NamedTuple
 
 import tomli
 from packaging.utils import canonicalize_name
 
-TIME_LIMIT = 30  # seconds
-_LIST = """\
+from recipe_gen.model.requirements import package_name
+
+_INDEX_SECONDS = 30
+_PRINT_NAMES = """\
 import asyncio, sys, rattler
 names = asyncio.run(rattler.Gateway().names([sys.argv[1]], ["linux-64", "noarch"]))
 print(*(name.normalized for name in names))
 """
+_NVIDIA_WHEEL = re.compile(r"nvidia-((?:cu|nccl|nv)[\w-]+?|nccl)(-cu\d+)?")
 
 
-class Name(NamedTuple):
-    text: str  # perhaps with a bound
-    is_absent: bool  # from the channel
+@dataclass(frozen=True)
+class Package:
+    name: str
+    bounds: tuple[str, ...] = ()  # on its version
+    is_absent: bool = False  # from the channel
+
+    @property
+    def spec(self) -> str:
+        return f"{self.name} {','.join(self.bounds)}".strip()
+
+    def with_bounds(self, bounds: Iterable[str]) -> "Package":
+        return replace(self, bounds=tuple(dict.fromkeys([*self.bounds, *bounds])))
+
+
+def _package(spec: str) -> Package:
+    name = package_name(spec)
+    return Package(name, tuple(spec.removeprefix(name).split()))
 
 
 @functools.cache
-def table(name: str) -> dict[str, str]:
-    """`pypi` and `imports` are conda-forge's mapping. The others are in names.toml."""
-    files = (resources.files(__package__) / file for file in ("mapping.toml", "names.toml"))
-    return {
-        k: v for file in files for k, v in _tables(file.read_text("utf-8")).get(name, {}).items()
-    }
-
-
-_tables = functools.cache(tomli.loads)
-
-
-class Channel:
-    def __init__(self, listing: int) -> None:
-        self._listing = listing
-
-    def _listed(self) -> list[str]:
-        with open(self._listing, encoding="utf-8", closefd=False) as pipe:
-            poll = select.poll()
-            poll.register(pipe, select.POLLIN)
-            text = pipe.read() if poll.poll(TIME_LIMIT * 1000) else ""
-        return text.split() if text.endswith("\n") else []
-
-    @functools.cached_property
-    def names(self) -> dict[str, set[str]]:
-        """By their normal form. There are none if the channel could not be asked."""
-        found: dict[str, set[str]] = {}
-        for name in self._listed():
-            found.setdefault(canonicalize_name(name), set()).add(name)
-        return found
-
-    def spelt(self, *choices: str) -> Name:
-        """The first of them that the channel has, in its spelling."""
-        for choice in choices:
-            name, space, bound = choice.partition(" ")
-            if own := self.names.get(canonicalize_name(name)):
-                return Name((name if name in own else min(own)) + space + bound, False)
-        return Name(choices[0], bool(self.names))
-
-    def of_pypi(self, name: str) -> Name:
-        """The channel's package of the same name is another, if the mapping has a different one."""
-        normal = canonicalize_name(name)
-        for_any_cuda = re.sub(r"-cu(da)?1\dx?$", "", normal)  # cupy-cuda12x is cupy
-        return self.spelt(*(table("pypi").get(own, own) for own in (normal, for_any_cuda)))
-
-    def of_nvidia(self, name: str) -> Name | None:
-        """For a wheel that holds a part of the toolkit, like nvidia-cublas-cu12."""
-        part = re.fullmatch(
-            r"nvidia-((?:cu|nccl|nv)[\w-]+?|nccl)(-cu\d+)?", canonicalize_name(name)
-        )
-        if not part:
-            return None
-        own = self.spelt(
-            *(start + part[1].replace("runtime", "cudart") for start in ("lib", "", "cuda-"))
-        )
-        return None if own.is_absent or not self.names else own
-
-    def of_import(self, name: str) -> Name:
-        own = self.of_pypi(name)
-        is_preferred = own.is_absent or not self.names or name in table("import-fixes")
-        mapped = table("import-fixes").get(name) or table("imports").get(name)
-        return self.spelt(mapped) if mapped and is_preferred else own
-
-    def of_header(self, name: str) -> Name | None:
-        known = table("headers").get(name.partition("/")[0])
-        return self.spelt(known) if known else None
-
-    def of_library(self, name: str) -> Name:
-        """For a name in find_package(), in dependency() or after -l."""
-        name = name.lower()
-        if known := table("libraries").get(name) or table("libraries").get(name.partition("_")[0]):
-            return self.spelt(known)
-        return self.spelt(name, f"lib{name}-devel", f"lib{name}-dev", f"lib{name}")
+def _tables() -> dict[str, dict[str, str]]:
+    """conda-forge's mapping in mapping.toml, with the additions in names.toml."""
+    tables: dict[str, dict[str, str]] = {}
+    for file in ("mapping.toml", "names.toml"):
+        text = resources.files(__package__).joinpath(file).read_text("utf-8")
+        for name, table in tomli.loads(text).items():
+            tables.setdefault(name, {}).update(table)
+    return tables
 
 
 @contextlib.contextmanager
-def listing() -> Iterator[int]:
-    """A pipe for a Channel. The index is downloaded outside the sandbox, beside the other work."""
-    url = "/".join(
-        filter(None, [os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/"), "conda-forge"])
-    )
-    command = [sys.executable, "-c", _LIST, url]
+def download_index() -> Iterator[int]:
+    """Yields a pipe for a Channel. The download runs outside the sandbox, beside the other work."""
+    mirror = os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/")
+    channel = f"{mirror}/conda-forge" if mirror else "conda-forge"
+    command = [sys.executable, "-c", _PRINT_NAMES, channel]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/"
     ) as process:
@@ -117,3 +69,73 @@ def listing() -> Iterator[int]:
             yield process.stdout.fileno()
         finally:
             process.kill()
+
+
+def _read_index(descriptor: int) -> list[str]:
+    """Empty if the download failed, or takes too long."""
+    with open(descriptor, encoding="utf-8", closefd=False) as pipe:
+        poll = select.poll()
+        poll.register(pipe, select.POLLIN)
+        text = pipe.read() if poll.poll(_INDEX_SECONDS * 1000) else ""
+    is_complete = text.endswith("\n")
+    return text.split() if is_complete else []
+
+
+class Channel:
+    """Translates names into conda-forge's. Without its index, no name counts as absent."""
+
+    def __init__(self, index_pipe: int) -> None:
+        self._spellings: dict[str, set[str]] = {}  # by canonical name
+        for name in _read_index(index_pipe):
+            self._spellings.setdefault(canonicalize_name(name), set()).add(name)
+
+    @property
+    def has_index(self) -> bool:
+        return bool(self._spellings)
+
+    def find(self, *specs: str) -> Package:
+        """The first of them that the channel has, in its spelling, or else the first of all."""
+        for package in map(_package, specs):
+            spellings = self._spellings.get(canonicalize_name(package.name), set())
+            if package.name in spellings:
+                return package
+            if spellings:
+                return replace(package, name=min(spellings))
+        return replace(_package(specs[0]), is_absent=self.has_index)
+
+    def _is_listed(self, package: Package) -> bool:
+        return self.has_index and not package.is_absent
+
+    def for_pypi_name(self, name: str) -> Package:
+        """The mapping comes first, since the channel may have another package of the same name."""
+        mapping = _tables()["pypi"]
+        canonical: str = canonicalize_name(name)
+        without_cuda = re.sub(r"-cu(da)?1\dx?$", "", canonical)  # cupy-cuda12x is cupy
+        return self.find(mapping.get(canonical, canonical), mapping.get(without_cuda, without_cuda))
+
+    def for_nvidia_wheel(self, name: str) -> Package | None:
+        """For a wheel that holds a part of the toolkit, like nvidia-cublas-cu12."""
+        match = _NVIDIA_WHEEL.fullmatch(canonicalize_name(name))
+        if not match:
+            return None
+        part = match[1].replace("runtime", "cudart")
+        package = self.find(f"lib{part}", part, f"cuda-{part}")
+        return package if self._is_listed(package) else None
+
+    def for_import(self, module: str) -> Package:
+        if corrected := _tables()["import-fixes"].get(module):
+            return self.find(corrected)
+        same_name = self.for_pypi_name(module)
+        mapped = _tables()["imports"].get(module)
+        return self.find(mapped) if mapped and not self._is_listed(same_name) else same_name
+
+    def for_header(self, header: str) -> Package | None:
+        mapped = _tables()["headers"].get(header.partition("/")[0])
+        return self.find(mapped) if mapped else None
+
+    def for_library(self, name: str) -> Package:
+        """For a name in find_package(), in dependency() or after -l."""
+        name, mapping = name.lower(), _tables()["libraries"]
+        if mapped := mapping.get(name) or mapping.get(name.partition("_")[0]):
+            return self.find(mapped)
+        return self.find(name, f"lib{name}-devel", f"lib{name}-dev", f"lib{name}")

@@ -56,16 +56,16 @@ def _close_when_unused(listener: int) -> None:
 
 
 def _serve(connection: socket.socket, group: int, scratch: Path, listeners: list[int]) -> bytes:
-    """All that the worker says. Adds the seccomp listener to `listeners` when that arrives."""
-    poll, said = select.poll(), b""
+    """All that the worker sends. Adds the seccomp listener to `listeners` when that arrives."""
+    poll, output = select.poll(), b""
     poll.register(connection, select.POLLIN)
     while True:
         for descriptor, events in poll.poll():
             if descriptor == connection.fileno():
                 data, received, _, _ = socket.recv_fds(connection, 2**16, 1)
                 if not data:
-                    return said
-                said += data
+                    return output
+                output += data
                 listeners += received
                 for listener in received:
                     poll.register(listener, select.POLLIN)
@@ -84,7 +84,7 @@ def _worker_command() -> list[str]:
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, *search_path]
 
 
-def _converse(request: worker.Request, env: dict[str, str], pass_fds: Sequence[int]) -> bytes:
+def _run_worker(request: worker.Request, env: dict[str, str], pass_fds: Sequence[int]) -> bytes:
     connection, worker_end = socket.socketpair()
     listeners: list[int] = []
     with connection:
@@ -121,7 +121,7 @@ def _run(
     (scratch / "tmp").mkdir(exist_ok=True)
     with tempfile.NamedTemporaryFile(prefix="recipe-gen-") as canary:
         request = worker.Request(function, scratch, grants, Path(canary.name))
-        lines = _converse(request, env, pass_fds).split(b"\n")[:-1]
+        lines = _run_worker(request, env, pass_fds).split(b"\n")[:-1]
     if not lines and is_confined:
         raise _Unavailable("the process that sets it up ended early")
     if lines and (reason := json.loads(lines[0]).get("unavailable")):

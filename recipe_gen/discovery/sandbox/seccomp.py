@@ -111,7 +111,7 @@ def install(rules: Mapping[int, int | Argument], default: int, flags: int = 0) -
 
 
 def restrict() -> int:
-    """Gives the descriptor on which the supervised calls wait for their answer."""
+    """Returns the descriptor on which the supervised calls wait for their answer."""
     tables = syscalls(platform.machine())
     answers = {
         "allowed": ALLOW,

@@ -92,7 +92,7 @@ def _is_in_group(target: int, group: int) -> bool:
 
 
 def _perform(name: str, pid: int, arguments: list[int], group: int, writable: Path) -> int:
-    """Gives the response's flags, or raises the error that the caller is to get."""
+    """Returns the response's flags, or raises the error that the caller is to get."""
     first, second, third, fourth, *_ = arguments
     if name == "chmod":
         _chmod(_path_argument(pid, _AT_FDCWD, first), second, writable)

@@ -1,97 +1,133 @@
-"""CMake, meson, make and ninja, as a build meets them.
+"""Stand-ins for CMake, meson, make and ninja.
 
-A configure that the world has no answer to ends the run. trials.py then asks the real tool, and
-starts again with the targets that it gave.
+A configure whose targets the request does not have ends the run. simulator.py then runs the real
+build system, and repeats the request with the targets that it reported.
 """
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from . import products, record, seen, world
+from . import products, state
+from .protocol import ConfigureCall, Target
 
-_WITH_A_VALUE = re.compile(r"-[SBGDUCATHj]|--(build|install|prefix|component|config|parallel)")
-_trees: dict[str, dict[str, Any]] = {}  # each build folder's answer, and its install prefix
-
-
-def _parsed(words: list[str]) -> tuple[list[str], list[str]]:
-    """Options, each as one word, and the rest."""
-    options: list[str] = []
-    rest: list[str] = []
-    words = words[:]
-    while words:
-        word = words.pop(0)
-        if _WITH_A_VALUE.fullmatch(word) and words and not words[0].startswith("-"):
-            word += "=" * word.startswith("--") + words.pop(0)
-        (options if word.startswith("-") else rest).append(word)
-    return options, rest
+_TAKES_A_VALUE = re.compile(r"-[SBGDUCATHj]|--(build|install|prefix|component|config|parallel)")
 
 
-def _last(options: list[str], start: str) -> str:
-    values = (re.match(rf"{start}(.*)", option, re.DOTALL) for option in reversed(options))
-    return next((value[1].strip() for value in values if value), "")
+class _BuildTree(NamedTuple):
+    targets: list[Target]
+    install_prefix: str
+
+
+_trees: dict[str, _BuildTree] = {}  # by absolute path
+
+
+def _split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The options, each joined to its value as -Bbuild or --build=build, and the operands."""
+    options, operands = [], []
+    remaining = list(arguments)
+    while remaining:
+        word = remaining.pop(0)
+        if not word.startswith("-"):
+            operands.append(word)
+        elif _TAKES_A_VALUE.fullmatch(word) and remaining and not remaining[0].startswith("-"):
+            separator = "=" if word.startswith("--") else ""
+            options.append(word + separator + remaining.pop(0))
+        else:
+            options.append(word)
+    return options, operands
+
+
+def _option_value(options: list[str], pattern: str) -> str:
+    """What follows the pattern in the last option that starts with it, or else ""."""
+    for option in reversed(options):
+        if match := re.match(pattern, option):
+            return option[match.end() :].strip()
+    return ""
 
 
 def configure(
-    tool: str, source: str, folder: str, options: list[str], env: Mapping[str, str]
+    build_system: str, source: str, folder: str, options: list[str], env: Mapping[str, str]
 ) -> None:
-    source, folder = os.path.abspath(source), os.path.abspath(folder)
-    own_env = {name: value for name, value in env.items() if name not in ("PATH", "HOME")}
-    defines = [option for option in options if option.startswith("-D")]
-    record("calls", {"tool": tool, "source": source, "options": defines, "env": own_env})
-    if source not in world["answers"]:
-        seen["is_waiting"] = True
-        products.Finished.action()
+    source = os.path.abspath(source)
+    call = ConfigureCall(
+        build_system,
+        source,
+        options=[option for option in options if option.startswith("-D")],
+        env={name: value for name, value in env.items() if name not in ("PATH", "HOME")},
+    )
+    state.add_once(state.report.calls, call)
+    if source not in state.request.targets:
+        state.report.awaits_configure = True
+        state.finish()
     os.makedirs(folder, exist_ok=True)
-    prefix = _last(options, r"-DCMAKE_INSTALL_PREFIX(?::\w+)?=") or f"{world['build']}/prefix"
-    _trees[folder] = {"targets": world["answers"][source], "prefix": os.path.abspath(prefix)}
+    prefix = _option_value(options, r"-DCMAKE_INSTALL_PREFIX(?::\w+)?=")
+    prefix = os.path.abspath(prefix or f"{state.request.build_folder}/prefix")
+    _trees[os.path.abspath(folder)] = _BuildTree(state.request.targets[source], prefix)
 
 
 def install(folder: str, prefix: str = "", component: str = "") -> None:
-    tree = _trees.get(os.path.abspath(folder), {"targets": []})
-    for target in tree["targets"]:
-        for path, own_component in target["installs"]:
-            if component in ("", own_component):
-                products.write(Path(prefix or tree["prefix"], path), target["product"])
+    """With no component, installs all of them."""
+    tree = _trees.get(os.path.abspath(folder))
+    if tree is None:
+        return
+    for target in tree.targets:
+        for rule in target.installs:
+            if not component or component == rule.component:
+                products.write(Path(prefix or tree.install_prefix, rule.path), target.product)
 
 
-def build(folder: str, names: list[str]) -> None:
-    targets = _trees[os.path.abspath(folder)]["targets"]
-    is_all = not names or any(name == "all" or name.startswith("install") for name in names)
-    wanted = {*names, *(need for t in targets if t["name"] in names for need in t["needs"])}
-    for target in (target for target in targets if is_all or target["name"] in wanted):
-        if target["file"]:
-            products.write(Path(folder, target["file"]), target["product"])
-    if any(name.startswith("install") for name in names):
+def _build(folder: str, goals: list[str]) -> None:
+    targets = _trees[os.path.abspath(folder)].targets
+    installs = any(goal.startswith("install") for goal in goals)
+    builds_all = installs or not goals or "all" in goals
+    selected = set(goals)
+    for target in targets:
+        if target.name in goals:
+            selected.update(target.dependencies)
+    for target in targets:
+        if target.file and (builds_all or target.name in selected):
+            products.write(Path(folder, target.file), target.product)
+    if installs:
         install(folder)
 
 
-def _cmake(words: list[str], env: Mapping[str, str]) -> str:
-    if words[:1] in (["--version"], ["-E"]):
+def _cmake(arguments: list[str], env: Mapping[str, str]) -> str:
+    if arguments and arguments[0] in ("--version", "-E"):
         return "cmake version 4.0.0\n"
-    options, rest = _parsed(words[: words.index("--")] if "--" in words else words)
-    if folder := _last(options, "--build="):
-        build(folder, [*rest, *filter(None, [_last(options, "--target=")])])
-    elif folder := _last(options, "--install="):
-        install(folder, _last(options, "--prefix="), _last(options, "--component="))
+    if "--" in arguments:  # the rest is for make or ninja
+        arguments = arguments[: arguments.index("--")]
+    options, operands = _split_arguments(arguments)
+    if folder := _option_value(options, "--build="):
+        if target := _option_value(options, "--target="):
+            operands.append(target)
+        _build(folder, operands)
+    elif folder := _option_value(options, "--install="):
+        install(folder, _option_value(options, "--prefix="), _option_value(options, "--component="))
     else:
-        source = _last(options, "-[SH]") or [".", *rest][-1]
-        configure("cmake", source, _last(options, "-B") or ".", options, env)
+        source = _option_value(options, "-[SH]") or (operands[-1] if operands else ".")
+        configure("cmake", source, _option_value(options, "-B") or ".", options, env)
     return ""
 
 
-def _make(words: list[str], env: Mapping[str, str]) -> str:
-    if "--version" in words:
+def _make(arguments: list[str], env: Mapping[str, str]) -> str:
+    if "--version" in arguments:
         return "4.4\n"
-    options, rest = _parsed(words)
-    folder = _last(options, "-C") or "."
+    options, operands = _split_arguments(arguments)
+    folder = _option_value(options, "-C") or "."
     if os.path.abspath(folder) in _trees:
-        build(folder, [word for word in rest if "=" not in word and not word.isdigit()])
-    elif rest != ["clean"]:
-        record("programs", "make")
+        _build(folder, [word for word in operands if "=" not in word and not word.isdigit()])
+    elif operands != ["clean"]:
+        state.add_once(state.report.programs, "make")
     return ""
 
 
-TOOLS = {"cmake": _cmake, "cmake3": _cmake, "make": _make, "ninja": _make}
+# Each takes the arguments and the environment, and returns what the program prints.
+PROGRAMS: dict[str, Callable[[list[str], Mapping[str, str]], str]] = {
+    "cmake": _cmake,
+    "cmake3": _cmake,
+    "make": _make,
+    "ninja": _make,
+}

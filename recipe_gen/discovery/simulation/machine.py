@@ -1,4 +1,4 @@
-"""The simulated machine's environment, network and clock."""
+"""The simulated machine's environment variables, network and clock."""
 
 import os
 import socket
@@ -8,18 +8,18 @@ import urllib.error
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import cuda_number, is_own, place, programs, record, seen, world
+from . import processes, state
 
 
-class _Environment(dict[str, str]):
-    """Records the variables that the project's own code reads."""
+class _RecordingEnvironment(dict[str, str]):
+    """Replaces os.environ, and records the variables that the project's own code reads."""
 
     def get(self, name: str, default: Any = None) -> Any:
         caller: Any = sys._getframe(1)
         while caller.f_globals.get("__name__") in ("os", __name__):
             caller = caller.f_back
-        if is_own(caller.f_code.co_filename):
-            note_variable(name, default if isinstance(default, str) else None)
+        if state.is_in_project(caller.f_code.co_filename):
+            state.record_variable(name, default if isinstance(default, str) else None)
         return super().get(name, default)
 
     def __contains__(self, name: Any) -> bool:
@@ -30,46 +30,44 @@ class _Environment(dict[str, str]):
         return super().__getitem__(name)
 
     def keys(self) -> Any:
-        return self
+        return self  # so that `name in os.environ.keys()` is recorded too
 
-    def copy(self) -> "_Environment":
-        return _Environment(self.items())
-
-
-def note_variable(name: str, default: str | None = None) -> None:
-    seen.setdefault("variables", {}).setdefault(name, default)
+    def copy(self) -> "_RecordingEnvironment":
+        return _RecordingEnvironment(self.items())
 
 
-def download(url: object, *_: Any, **__: Any) -> NoReturn:
-    record("downloads", f"{place()} {url}")
+def refuse_download(url: object, *_: Any, **__: Any) -> NoReturn:
+    state.add_once(state.report.downloads, f"{state.current_location()} {url}")
     raise urllib.error.URLError("downloads are off while recipe-gen reads the build")
 
 
-def _refuse_the_outside(event: str, arguments: Any) -> None:
+def _refuse_network_and_exec(event: str, arguments: Any) -> None:
+    """An audit hook."""
     if event == "urllib.Request" and not arguments[0].startswith(("file:", "data:")):
-        download(arguments[0])
-    is_new_socket = event == "socket.__new__" and arguments[1] != socket.AF_UNIX
-    if is_new_socket or event in ("socket.connect", "socket.getaddrinfo"):
-        download("a connection")
+        refuse_download(arguments[0])
+    opens_network_socket = event == "socket.__new__" and arguments[1] != socket.AF_UNIX
+    if opens_network_socket or event in ("socket.connect", "socket.getaddrinfo"):
+        refuse_download("a connection")
     if event.startswith(("os.exec", "os.posix_spawn", "os.spawn")):
         raise OSError(f"{event} is off while recipe-gen reads the build")
 
 
-def _write_version() -> None:
-    """Where conda-forge's toolkit has it. That has no version.json."""
-    for name, macro in (("cuda.h", "CUDA_VERSION"), ("cuda_runtime_api.h", "CUDART_VERSION")):
-        Path(world["home"], "include", name).write_text(f"#define {macro} {cuda_number()}\n")
+def _write_version_headers() -> None:
+    """conda-forge's toolkit has no version.json, so these are where a script finds the version."""
+    include = Path(state.request.toolkit_folder, "include")
+    version = state.cuda_version_macro()
+    (include / "cuda.h").write_text(f"#define CUDA_VERSION {version}\n")
+    (include / "cuda_runtime_api.h").write_text(f"#define CUDART_VERSION {version}\n")
 
 
 def install() -> None:
-    home = world["home"]
-    if world["cuda"]:
-        _write_version()
-    toolkit = dict.fromkeys(("CUDA_HOME", "CUDA_PATH"), home) if world["cuda"] else {}
-    path = f"{home}/bin" if world["cuda"] else f"{home}/no-nvcc"
-    own = {"PATH": path, "HOME": home, "TMPDIR": home}
-    vars(os)["environ"] = _Environment(own | toolkit | world["env"])
+    toolkit = state.request.toolkit_folder
+    env = {"PATH": f"{toolkit}/no-nvcc", "HOME": toolkit, "TMPDIR": toolkit}
+    if state.request.cuda:
+        env |= {"PATH": f"{toolkit}/bin", "CUDA_HOME": toolkit, "CUDA_PATH": toolkit}
+        _write_version_headers()
+    vars(os)["environ"] = _RecordingEnvironment(env | state.request.env)
     vars(time)["sleep"] = lambda _: None
-    sys.executable = f"{home}/bin/python"
-    programs.install()
-    sys.addaudithook(_refuse_the_outside)
+    sys.executable = f"{toolkit}/bin/python"
+    processes.install()
+    sys.addaudithook(_refuse_network_and_exec)

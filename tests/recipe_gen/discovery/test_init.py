@@ -6,11 +6,12 @@ import shutil
 import tarfile
 
 import pytest
+import tomli
 
 from drafts import todos
 from recipe_gen import limits
 from recipe_gen.discovery import drafting
-from recipe_gen.discovery.findings import Limits
+from recipe_gen.discovery.workspace import Limits
 from support import run, runtime_command, snapshot
 
 PROBING = """\
@@ -25,22 +26,22 @@ setup(**about, ext_modules=modules, install_requires=["msgpack>=1", "pywin32; os
 def test_a_project_that_is_silently_cpu_only(source, init):
     folder = source(PROBING)
     before = snapshot(folder)
-    found = init(folder)
+    draft = init(folder)
     assert snapshot(folder) == before
-    assert found["switches"] == {"cuda": {"WANT_GPU": "yes"}}
-    assert found["forcing"]["parts"] == []
-    assert "one-job" not in found["matrix"]
-    assert "setup.py:7 asks about the GPU: torch.cuda.is_available" in found["text"]
-    assert [found["package"][key] for key in ("name", "version", "license")] == [
+    assert draft["switches"] == {"cuda": {"WANT_GPU": "yes"}}
+    assert draft["forcing"]["parts"] == []
+    assert "one-job" not in draft["matrix"]
+    assert "setup.py:7 asks about the GPU: torch.cuda.is_available" in draft["text"]
+    assert [draft["package"][key] for key in ("name", "version", "license")] == [
         "my-ops",
         "1.10",
         "MIT",
     ]
-    assert found["requirements"]["run"] == ["msgpack-python >=1", "pytorch"]
-    assert found["requirements"]["links-torch"]
-    assert found["requirements"]["cuda-libraries"] == ["libcurand"]
+    assert draft["requirements"]["run"] == ["msgpack-python >=1", "pytorch"]
+    assert draft["requirements"]["links-torch"]
+    assert draft["requirements"]["cuda-libraries"] == ["libcurand"]
     library = {"device-code": False, "load": "load_library", "functions": ["my_ops::scale"]}
-    assert found["modules"] == [
+    assert draft["modules"] == [
         {"name": "my_ops._cpu", **library},
         {"name": "my_ops._gpu", "variants": "cuda", "functions": ["scale_fp16"]},
         {"name": "my_ops._tag", "variants": "cuda", **library},
@@ -48,8 +49,36 @@ def test_a_project_that_is_silently_cpu_only(source, init):
 
 
 def test_a_project_with_no_switch_gets_its_probes_answered(source, init):
-    found = init(source(PROBING.replace(' or os.getenv("WANT_GPU", "no") == "yes"', "")))
-    assert (found["switches"]["cuda"], found["forcing"]["parts"]) == ({}, ["gpu-probes"])
+    draft = init(source(PROBING.replace(' or os.getenv("WANT_GPU", "no") == "yes"', "")))
+    assert (draft["switches"]["cuda"], draft["forcing"]["parts"]) == ({}, ["gpu-probes"])
+
+
+LOOKS_FOR_NVCC = """\
+import shutil
+sources = both if shutil.which("nvcc") and {condition} else both[:1]
+setup(**about, ext_modules=[CUDAExtension("ops", sources)])
+"""
+
+
+def test_a_project_that_uses_any_nvcc_gets_only_the_part_that_hides_it(source, init):
+    draft = init(source(LOOKS_FOR_NVCC.format(condition="True")))
+    assert draft["forcing"]["parts"] == ["gpu-probes"]
+    assert "# gpu-probes: the project uses any nvcc that it finds" in draft["text"]
+
+
+def test_nvcc_is_not_hidden_from_a_project_that_also_needs_a_switch(source, init):
+    draft = init(source(LOOKS_FOR_NVCC.format(condition='os.getenv("USE_CUDA")')))
+    assert draft["switches"]["cuda"] == {"USE_CUDA": "1"}
+    assert draft["matrix"]["cuda"][0] == "none"
+    assert draft["forcing"]["parts"] == []
+
+
+@pytest.mark.parametrize("libraries", [[], ["cuda"]], ids=["no-build-table", "build-table"])
+def test_the_runtime_key_only_has_to_be_uncommented(source, init, libraries):
+    draft = init(source(f"more = dict(libraries={libraries})\n{ONE}"))
+    assert "runtime" not in draft.get("build", {})
+    manifest = tomli.loads(re.sub(r"(?m)^# (?=\[build]|runtime =)", "", draft["text"]))
+    assert manifest["build"]["runtime"] == "required"
 
 
 def test_a_project_that_downloads_and_has_archs_of_its_own(source, init):
@@ -62,14 +91,14 @@ archs = os.getenv("MY_ARCHS", "80;90").split(";")
 flags = {"nvcc": [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]}
 setup(**about, ext_modules=[CUDAExtension("ops", both, extra_compile_args=flags)])
 """
-    found = init(source(setup))
-    assert found["switches"] == {
+    draft = init(source(setup))
+    assert draft["switches"] == {
         "cuda": {"MY_FORCE_BUILD": "TRUE"},
         "arch-lists": {"MY_ARCHS": "80;90"},
     }
-    assert found["floors"] == {"cuda": "11.6", "arch": "8.0"}
-    assert found["forcing"]["parts"] == ["compilers"]
-    assert "none" not in found["matrix"]["cuda"]
+    assert draft["floors"] == {"cuda": "11.6", "arch": "8.0"}
+    assert draft["forcing"]["parts"] == ["compilers"]
+    assert "none" not in draft["matrix"]["cuda"]
 
 
 def test_a_define_that_one_old_arch_drops_is_forced_and_tested(source, init):
@@ -78,9 +107,9 @@ old = min(float(arch) for arch in os.getenv("TORCH_CUDA_ARCH_LIST", "6").split("
 flags = [] if old else ["-DWITH_BF16"]
 setup(**about, ext_modules=[CUDAExtension("ops", both, extra_compile_args=flags)])
 """
-    found = init(source(setup))
-    assert found["switches"]["nvcc-flags"] == found["switches"]["cxx-flags"] == ["-DWITH_BF16"]
-    assert found["modules"][0]["functions"] == ["scale_fp16", "scale_bf16"]
+    draft = init(source(setup))
+    assert draft["switches"]["nvcc-flags"] == draft["switches"]["cxx-flags"] == ["-DWITH_BF16"]
+    assert draft["modules"][0]["functions"] == ["scale_fp16", "scale_bf16"]
 
 
 def test_opt_in_extensions_are_one_line_each(source, init, cli, tmp_path):
@@ -88,12 +117,12 @@ def test_opt_in_extensions_are_one_line_each(source, init, cli, tmp_path):
 names = [name for name in ("a", "b") if int(os.getenv(f"BUILD_{name.upper()}", 0))]
 setup(**about, ext_modules=[CUDAExtension(name, both) for name in names])
 """
-    found = init(source(setup), renders=False)
-    assert [(m["name"], m["when"]) for m in found["modules"]] == [
+    draft = init(source(setup), renders=False)
+    assert [(m["name"], m["when"]) for m in draft["modules"]] == [
         ("a", "BUILD_A"),
         ("b", "BUILD_B"),
     ]
-    (tmp_path / "out/recipe-gen.toml").write_text(found["text"].replace("# BUILD_B", "BUILD_B"))
+    (tmp_path / "out/recipe-gen.toml").write_text(draft["text"].replace("# BUILD_B", "BUILD_B"))
     assert cli("render", tmp_path / "out")[0] == 0
     expected = (tmp_path / "out/recipe/runtime.json").read_text()
     assert '"name": "b"' in expected
@@ -128,18 +157,18 @@ setup(**about, ext_modules=[CUDAExtension(name, both) for name in names])
 
 
 def test_an_extension_that_is_skipped_in_silence_is_tested_or_excused(source, init, cli, tmp_path):
-    found = init(source(SKIPPING), renders=False)
-    assert '# BUILD_HEADER = "1"  # add to host: cutlass\n' in found["text"]
-    assert '# BUILD_OLD = "1"  # add to host: numba 0.59.*\n' in found["text"]
-    assert "no module of theirs: BUILD_NEVER\n" in found["text"]
-    assert {module["or-when"] for module in found["modules"]} == {"BUILD_ALL"}
-    text = found["text"].replace("# BUILD_ALL", "BUILD_ALL")
+    draft = init(source(SKIPPING), renders=False)
+    assert '# BUILD_HEADER = "1"  # add to host: cutlass\n' in draft["text"]
+    assert '# BUILD_OLD = "1"  # add to host: numba 0.59.*\n' in draft["text"]
+    assert "they built nothing: BUILD_NEVER\n" in draft["text"]
+    assert {module["or-when"] for module in draft["modules"]} == {"BUILD_ALL"}
+    text = draft["text"].replace("# BUILD_ALL", "BUILD_ALL")
     (tmp_path / "out/recipe-gen.toml").write_text(text.replace('# BUILD_B = "1"', 'BUILD_B = "0"'))
     assert cli("render", tmp_path / "out")[0] == 0
-    said = run(*runtime_command(tmp_path / "out/recipe", "test"), "12.9", check=False)
-    assert said.returncode == 1
-    assert re.findall(r"FAILED (\w+) is not installed", said.stdout) == ["a", "header", "old"]
-    assert "left out absent: conda-forge has no no-such-kernels\n" in said.stdout
+    process = run(*runtime_command(tmp_path / "out/recipe", "test"), "12.9", check=False)
+    assert process.returncode == 1
+    assert re.findall(r"FAILED (\w+) is not installed", process.stdout) == ["a", "header", "old"]
+    assert "left out absent: conda-forge has no no-such-kernels\n" in process.stdout
 
 
 def test_setup_py_runs_no_program(source, init):
@@ -152,9 +181,9 @@ about["description"] = f"ran: {os.path.exists('ran')}"
 
 
 def test_a_setup_py_that_fails_is_marked(source, init):
-    found = init(source("raise SystemExit('unsupported')\n"), renders=False)
-    assert "TODO: check [[modules]]" in found["text"]
-    assert "setup.py:6: SystemExit: unsupported" in found["text"]
+    draft = init(source("raise SystemExit('unsupported')\n"), renders=False)
+    assert "TODO: check [[modules]]" in draft["text"]
+    assert "setup.py:6: SystemExit: unsupported" in draft["text"]
 
 
 def test_a_setup_py_that_hangs_is_stopped(source, cli, tmp_path, monkeypatch):
@@ -212,15 +241,15 @@ ONE = 'setup(**about, ext_modules=[CUDAExtension("ops", both, **more)])\n'
 def test_a_question_with_no_answer_is_a_todo_if_it_matters(source, init):
     asks = "if torch._C._has_magic():\n    {}\nmore = {{}}\n" + ONE
     assert "unknown here" not in init(source(asks.format("print()")))["text"]
-    found = init(source(asks.format("both.append('library.cpp')")))
-    assert "unknown here: setup.py:6 torch._C._has_magic()" in found["text"]
+    draft = init(source(asks.format("both.append('library.cpp')")))
+    assert "unknown here: setup.py:6 torch._C._has_magic()" in draft["text"]
 
 
 def test_a_script_that_insists_on_an_answer_gets_it(source, init):
     setup = "import jax\nassert jax.is_new()\nmore = {'include_dirs': [jax.ffi.include_dir()]}\n"
-    found = init(source(setup + ONE))
-    assert (todos(found), found["modules"][0]["name"]) == ([], "ops")
-    assert "jax" in found["requirements"]["host"]
+    draft = init(source(setup + ONE))
+    assert (todos(draft), draft["modules"][0]["name"]) == ([], "ops")
+    assert "jax" in draft["requirements"]["host"]
 
 
 @pytest.mark.parametrize(
@@ -232,14 +261,15 @@ def test_a_script_that_insists_on_an_answer_gets_it(source, init):
     ],
 )
 def test_the_torch_satisfies_the_project(source, init, line, torch, cudas):
-    found = init(source(f"{line}\nmore = {{}}\n{ONE}"))
-    assert (found["matrix"]["torch"], found["matrix"]["cuda"]) == (torch, cudas)
+    draft = init(source(f"{line}\nmore = {{}}\n{ONE}"))
+    assert (draft["matrix"]["torch"], draft["matrix"]["cuda"]) == (torch, cudas)
 
 
 @pytest.mark.parametrize(("guard", "has_cpu"), [("ifdef WITH_CUDA", True), ("pragma once", False)])
 def test_no_cpu_variant_where_the_cpp_needs_cuda(source, init, guard, has_cpu):
     setup = 'setup(**about, ext_modules=[CUDAExtension("ops", both if CUDA_HOME else both[:1])])'
-    text = f"#{guard}\n#include <cuda_runtime.h>\n{'#endif' * has_cpu}\n"
+    end = "#endif" if has_cpu else ""
+    text = f"#{guard}\n#include <cuda_runtime.h>\n{end}\n"
     assert ("none" in init(source(setup, **{"bind.cpp": text}))["matrix"]["cuda"]) == has_cpu
 
 
@@ -260,9 +290,9 @@ setup(**about, ext_modules=[
     for a in map(int, asked.split(","))
 ])
 """
-    found = init(source(setup))
-    assert found["switches"]["arch-lists"] == {"MY_CUDA_ARCHS": "80,90"}
-    modules = {module["name"]: (module["archs"], module.get("if")) for module in found["modules"]}
+    draft = init(source(setup))
+    assert draft["switches"]["arch-lists"] == {"MY_CUDA_ARCHS": "80,90"}
+    modules = {module["name"]: (module["archs"], module.get("if")) for module in draft["modules"]}
     assert (modules["ops_90"], modules["ops_70"]) == (("9.0", None), ("7.0", "cuda == 12"))
 
 
@@ -274,8 +304,8 @@ setup(**about, ext_modules=[
     ],
 )
 def test_the_wrappers_are_carried_where_needed(source, init, flags, kernel, reason):
-    found = init(source(f"more = dict(extra_compile_args={flags})\n{ONE}", **{"kernel.cu": kernel}))
-    assert ("compilers" in found["forcing"]["parts"], reason in found["text"]) == (True, True)
+    draft = init(source(f"more = dict(extra_compile_args={flags})\n{ONE}", **{"kernel.cu": kernel}))
+    assert ("compilers" in draft["forcing"]["parts"], reason in draft["text"]) == (True, True)
 
 
 def test_the_wrappers_are_carried_for_the_cpu_variants_flags(source, init):
@@ -319,12 +349,12 @@ except OSError:
 
 def test_names_are_the_channels(source, init):
     names = ["huggingface-hub", "ml-dtypes", "ruamel-yaml", "tables>=3", "no-such-thing-at-all"]
-    found = init(source(f"about['install_requires'] = {names}\nmore = {{}}\n{ONE}"))
-    assert found["requirements"]["run"] == [
+    draft = init(source(f"about['install_requires'] = {names}\nmore = {{}}\n{ONE}"))
+    assert draft["requirements"]["run"] == [
         *("huggingface_hub", "ml_dtypes", "no-such-thing-at-all"),
         *("pytables >=3", "pytorch", "ruamel.yaml"),
     ]
-    assert ["no-such-thing-at-all" in todo for todo in todos(found)] == [True]
+    assert ["no-such-thing-at-all" in todo for todo in todos(draft)] == [True]
 
 
 def test_names_are_marked_where_the_channel_cannot_be_read(source, init, monkeypatch, tmp_path):
@@ -355,11 +385,11 @@ def test_cython_with_kernels_from_its_own_nvcc_call(source, init):
         "my_ops/fast.pyx": 'include "more.pxi"\ndef scale(x):\n    pass\n',
         "my_ops/more.pxi": 'cdef extern from "<cufft.h>":\n    pass\n',
     }
-    found = init(source(None, **files))
-    assert found["modules"] == [{"name": "my_ops.fast", "variants": "cuda", "functions": ["scale"]}]
-    needs = found["requirements"]
-    assert ("cython" in needs["host"], needs["links-torch"]) == (True, False)
-    assert needs["cuda-libraries"] == ["cuda-cudart", "libcufft", "libcurand"]
+    draft = init(source(None, **files))
+    assert draft["modules"] == [{"name": "my_ops.fast", "variants": "cuda", "functions": ["scale"]}]
+    requirements = draft["requirements"]
+    assert ("cython" in requirements["host"], requirements["links-torch"]) == (True, False)
+    assert requirements["cuda-libraries"] == ["cuda-cudart", "libcufft", "libcurand"]
 
 
 @pytest.mark.parametrize(
@@ -387,11 +417,11 @@ from setuptools import Extension, setup
 setup(name="my-ops", version="1", ext_modules=[Extension("drive", ["drive.c"], libraries=["cuda"])])
 """
     text = "#include <cuda.h>\n#include <mpi.h>\nvoid f() { PyModule_Create(0); }\n"
-    found = init(source(None, **{"setup.py": setup, "drive.c": text}))
-    (module,) = found["modules"]
+    draft = init(source(None, **{"setup.py": setup, "drive.c": text}))
+    (module,) = draft["modules"]
     assert (module["uses-cuda"], module["device-code"]) == (True, False)
-    assert found["build"]["missing-libraries"] == [{"if": "cuda", "then": "libcuda.so.1"}]
-    assert "openmpi" in found["requirements"]["host"]
+    assert draft["build"]["missing-libraries"] == [{"if": "cuda", "then": "libcuda.so.1"}]
+    assert "openmpi" in draft["requirements"]["host"]
 
 
 @pytest.mark.parametrize(
@@ -406,8 +436,8 @@ elif not os.getenv("{variable}"):
     urllib.request.urlretrieve("http://127.0.0.1:1/cub.tgz")
 more = dict()
 """
-    found = init(source(setup + ONE))
-    assert (found["switches"]["all"], not todos(found)) == ({variable: value}, is_settled)
+    draft = init(source(setup + ONE))
+    assert (draft["switches"]["all"], not todos(draft)) == ({variable: value}, is_settled)
 
 
 def test_a_switch_that_fails_is_kept_with_its_error(source, init):
@@ -415,9 +445,9 @@ def test_a_switch_that_fails_is_kept_with_its_error(source, init):
 assert not os.getenv("USE_CUDA"), "no SDK"
 setup(**about, ext_modules=[CppExtension("ops", both[:1])])
 """
-    found = init(source(setup))
-    assert found["switches"]["cuda"] == {"USE_CUDA": "1"}
-    assert "AssertionError: no SDK" in todos(found)[0]
+    draft = init(source(setup))
+    assert draft["switches"]["cuda"] == {"USE_CUDA": "1"}
+    assert "AssertionError: no SDK" in todos(draft)[0]
 
 
 def test_requirements_in_their_rarer_forms(source, init):
@@ -425,6 +455,6 @@ def test_requirements_in_their_rarer_forms(source, init):
 about["install_requires"] = ["nvidia-cublas-cu12>=12.1", "jax[cuda12]"]
 more, about["extras_require"] = {}, {":os_name == 'posix'": ["tqdm"], "test": ["pytest"]}
 """
-    found = init(source(setup + ONE))
+    draft = init(source(setup + ONE))
     cublas = {"if": "cuda", "then": "libcublas"}
-    assert (found["requirements"]["run"], todos(found)) == (["jax", "pytorch", "tqdm", cublas], [])
+    assert (draft["requirements"]["run"], todos(draft)) == (["jax", "pytorch", "tqdm", cublas], [])

@@ -8,7 +8,7 @@ import pytest
 
 from drafts import todos
 from recipe_gen.discovery import drafting
-from recipe_gen.discovery.findings import Limits
+from recipe_gen.discovery.workspace import Limits
 from support import HOSTILE
 
 START = "cmake_minimum_required(VERSION 3.24)\nproject(ops CXX)\nfind_package(pybind11 REQUIRED)\n"
@@ -55,15 +55,44 @@ def test_the_option_the_libraries_and_the_module(cmake, init):
         "third/CMakeLists.txt": "add_library(unused SHARED ../library.cpp)\ninstall(TARGETS unused)"
     }
     script = "find_package(Eigen3 REQUIRED)\nadd_subdirectory(third EXCLUDE_FROM_ALL)\n"
-    found = init(cmake(script + OPTIONAL + INSTALL, HOSTILE + "\n[x]", **more))
-    assert found["package"]["summary"] == HOSTILE + "\n[x]"
-    assert (found["modules"], todos(found)) == ([CORE], [])
-    assert found["build"]["cmake-args"] == [{"if": "cuda", "then": "-DOPS_USE_CUDA=ON"}]
-    assert found["matrix"]["cuda"][0] == "none"
-    needs = found["requirements"]
-    assert ("cmake" in needs["build"], needs["links-torch"]) == (True, False)
-    assert needs["host"] == ["eigen", "pybind11", "scikit-build-core"]
-    assert {"libcublas", "libcurand"} <= set(needs["cuda-libraries"])
+    draft = init(cmake(script + OPTIONAL + INSTALL, HOSTILE + "\n[x]", **more))
+    assert draft["package"]["summary"] == HOSTILE + "\n[x]"
+    assert (draft["modules"], todos(draft)) == ([CORE], [])
+    assert draft["build"]["cmake-args"] == [{"if": "cuda", "then": "-DOPS_USE_CUDA=ON"}]
+    assert draft["matrix"]["cuda"][0] == "none"
+    assert draft["forcing"]["parts"] == ["compilers"]
+    requirements = draft["requirements"]
+    assert ("cmake" in requirements["build"], requirements["links-torch"]) == (True, False)
+    assert requirements["host"] == ["eigen", "pybind11", "scikit-build-core"]
+    assert {"libcublas", "libcurand"} <= set(requirements["cuda-libraries"])
+
+
+def test_a_configure_that_may_ask_for_the_gpu_has_it_answered(cmake, init):
+    script = "execute_process(COMMAND sh find-archs.sh OUTPUT_VARIABLE archs)\n"
+    draft = init(cmake(script + ALWAYS + INSTALL))
+    assert draft["forcing"]["parts"] == ["compilers", "gpu-probes"]
+    assert "# gpu-probes: the configure step may ask for a GPU" in draft["text"]
+
+
+def test_a_configure_that_uses_any_nvcc_has_it_hidden(cmake, init):
+    script = 'if(EXISTS "${CMAKE_CUDA_COMPILER}")\n  set(OPS_USE_CUDA ON)\nendif()\n'
+    draft = init(cmake(script + OPTIONAL + INSTALL))
+    assert draft["matrix"]["cuda"][0] == "none"
+    assert draft["forcing"]["parts"] == ["compilers", "gpu-probes"]
+    assert "# gpu-probes: the project uses any nvcc that it finds" in draft["text"]
+
+
+def test_kernels_that_are_embedded_as_data_get_a_todo(cmake, init):
+    script = """\
+enable_language(CUDA)
+add_library(ptx OBJECT kernel.cu)
+set_target_properties(ptx PROPERTIES CUDA_PTX_COMPILATION ON)
+pybind11_add_module(_core bind.cpp)
+add_dependencies(_core ptx)
+target_link_libraries(_core PRIVATE cuda)
+"""
+    (todo,) = todos(init(cmake(script + INSTALL)))
+    assert todo.endswith("nothing checks which GPUs these are built for: kernel.cu")
 
 
 def test_a_download_stays_off_and_is_reported(cmake, init):
@@ -73,16 +102,16 @@ FetchContent_Declare(helper URL http://127.0.0.1:1/helper.tgz)
 FetchContent_MakeAvailable(helper)
 helper_setup()
 """
-    found = init(cmake(script + ALWAYS + INSTALL))
-    assert "CMakeLists.txt:5 http://127.0.0.1:1/helper.tgz" in todos(found)[0]
-    assert found["modules"] == [CORE | {"variants": "cuda"}]
-    assert "none" not in found["matrix"]["cuda"]
+    draft = init(cmake(script + ALWAYS + INSTALL))
+    assert "CMakeLists.txt:5 http://127.0.0.1:1/helper.tgz" in todos(draft)[0]
+    assert draft["modules"] == [CORE | {"variants": "cuda"}]
+    assert "none" not in draft["matrix"]["cuda"]
 
 
 def test_a_download_that_cannot_be_turned_off_fails_and_is_reported(cmake, init):
     script = "include(FetchContent)\nFetchContent_Populate(helper URL http://127.0.0.1:1/h.tgz)\n"
-    found = init(cmake(script + ALWAYS + INSTALL))
-    assert "CMakeLists.txt:5 http://127.0.0.1:1/h.tgz" in todos(found)[0]
+    draft = init(cmake(script + ALWAYS + INSTALL))
+    assert "CMakeLists.txt:5 http://127.0.0.1:1/h.tgz" in todos(draft)[0]
 
 
 def test_an_option_against_a_download_is_set(cmake, init):
@@ -96,9 +125,9 @@ else()
   FetchContent_MakeAvailable(fmt)
 endif()
 """
-    found = init(cmake(script + ALWAYS + INSTALL))
-    assert (found["build"]["cmake-args"], todos(found)) == (["-DUSE_SYSTEM_FMT=ON"], [])
-    assert "fmt" in found["requirements"]["host"]
+    draft = init(cmake(script + ALWAYS + INSTALL))
+    assert (draft["build"]["cmake-args"], todos(draft)) == (["-DUSE_SYSTEM_FMT=ON"], [])
+    assert "fmt" in draft["requirements"]["host"]
 
 
 def test_a_required_package_that_this_machine_has_is_required(cmake, init):
@@ -107,8 +136,8 @@ set(ZLIB_INCLUDE_DIR ${CMAKE_SOURCE_DIR})
 set(ZLIB_LIBRARY ${CMAKE_SOURCE_DIR}/libinstalled.so)
 find_package(ZLIB REQUIRED)
 """
-    found = init(cmake(script + ALWAYS + INSTALL, **{"libinstalled.so": ""}))
-    assert "zlib" in found["requirements"]["host"]
+    draft = init(cmake(script + ALWAYS + INSTALL, **{"libinstalled.so": ""}))
+    assert "zlib" in draft["requirements"]["host"]
 
 
 def test_a_package_that_spares_a_download_is_required(cmake, init):
@@ -120,8 +149,8 @@ if(NOT spdlog_FOUND)
   FetchContent_MakeAvailable(log)
 endif()
 """
-    found = init(cmake(script + ALWAYS + INSTALL))
-    assert ("spdlog" in found["requirements"]["host"], todos(found)) == (True, [])
+    draft = init(cmake(script + ALWAYS + INSTALL))
+    assert ("spdlog" in draft["requirements"]["host"], todos(draft)) == (True, [])
 
 
 def test_a_library_installed_as_a_renamed_file(cmake, init):
@@ -146,17 +175,17 @@ function(embed)
 endfunction()
 embed()
 """
-    found = init(cmake(script + ALWAYS + INSTALL))
-    assert "CMakeLists.txt:10 (too long to trace)" in todos(found)[0]
-    assert found["modules"][0]["name"] == "my_ops._core"
+    draft = init(cmake(script + ALWAYS + INSTALL))
+    assert "CMakeLists.txt:10 (too long to trace)" in todos(draft)[0]
+    assert draft["modules"][0]["name"] == "my_ops._core"
 
 
 def test_scikit_build(cmake, init):
-    found = init(
+    draft = init(
         cmake(ALWAYS + INSTALL, **{"setup.py": f"from skbuild import setup\nsetup({ABOUT})"})
     )
-    assert (found["modules"], todos(found)) == ([CORE | {"variants": "cuda"}], [])
-    assert "scikit-build" in found["requirements"]["host"]
+    assert (draft["modules"], todos(draft)) == ([CORE | {"variants": "cuda"}], [])
+    assert "scikit-build" in draft["requirements"]["host"]
 
 
 def test_a_script_that_runs_cmake_and_passes_on_no_option(cmake, init):
@@ -172,9 +201,9 @@ class Build(build_ext):
         subprocess.check_call(["cmake", "--build", self.build_temp])
 setup({ABOUT}, ext_modules=[Extension("my_ops._core", [])], cmdclass=dict(build_ext=Build))
 """
-    found = init(cmake(OPTIONAL, **{"setup.py": setup}))
-    assert (found["modules"], todos(found)) == ([CORE], [])
-    assert "set(OPS_USE_CUDA ON" in found["build"]["before"][0]["then"][0]
+    draft = init(cmake(OPTIONAL, **{"setup.py": setup}))
+    assert (draft["modules"], todos(draft)) == ([CORE], [])
+    assert "set(OPS_USE_CUDA ON" in draft["build"]["before"][0]["then"][0]
 
 
 def test_with_no_cmake_it_says_what_that_would_add(cmake, init, monkeypatch, tmp_path):
@@ -182,11 +211,11 @@ def test_with_no_cmake_it_says_what_that_would_add(cmake, init, monkeypatch, tmp
     os.symlink(shutil.which("nvcc"), tmp_path / "bin/nvcc")
     os.symlink(shutil.which("ninja"), tmp_path / "bin/ninja")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    found = init(cmake("set(CMAKE_CUDA_ARCHITECTURES native)\n" + ALWAYS + INSTALL))
-    assert "With cmake installed, `init` would ask cmake for the modules" in todos(found)[0]
-    assert found["modules"][0]["name"] == "my_ops._core"
-    assert "cmake" in found["requirements"]["build"]
-    assert "CMakeLists.txt:4 asks about the GPU" in found["text"]
+    draft = init(cmake("set(CMAKE_CUDA_ARCHITECTURES native)\n" + ALWAYS + INSTALL))
+    assert "With cmake installed, `init` would ask cmake for the modules" in todos(draft)[0]
+    assert draft["modules"][0]["name"] == "my_ops._core"
+    assert "cmake" in draft["requirements"]["build"]
+    assert "CMakeLists.txt:4 asks about the GPU" in draft["text"]
 
 
 def test_meson(source, init):
@@ -194,13 +223,13 @@ def test_meson(source, init):
 project('ops', 'cpp')
 python = import('python').find_installation(pure: false)
 sources = ['bind.cpp']
-needs = [dependency('pybind11'), dependency('gsl')]
+deps = [dependency('pybind11'), dependency('gsl')]
 if get_option('cuda').enabled()
   add_languages('cuda', native: false)
   sources += 'kernel.cu'
-  needs += dependency('cuda', modules: ['cufft'], static: false)
+  deps += dependency('cuda', modules: ['cufft'], static: false)
 endif
-python.extension_module('_core', sources, dependencies: needs, install: true, subdir: 'my_ops')
+python.extension_module('_core', sources, dependencies: deps, install: true, subdir: 'my_ops')
 """
     files = {
         "meson.build": script,
@@ -208,13 +237,13 @@ python.extension_module('_core', sources, dependencies: needs, install: true, su
         "pyproject.toml": pyproject("mesonpy", "meson-python"),
         "bind.cpp": BIND,
     }
-    found = init(source(None, **files))
-    assert (found["modules"], todos(found)) == ([CORE], [])
-    assert found["build"]["config-settings"] == [
+    draft = init(source(None, **files))
+    assert (draft["modules"], todos(draft)) == ([CORE], [])
+    assert draft["build"]["config-settings"] == [
         {"if": "cuda", "then": "setup-args=-Dcuda=enabled"}
     ]
-    needs = found["requirements"]
-    assert needs["host"] == ["gsl", "meson-python", "pybind11"]
-    assert needs["build"][:3] == ["meson", "ninja", "pkg-config"]
-    assert "libcufft-dev" in needs["build"][3]["then"]
-    assert {"cuda-cudart", "libcufft"} <= set(needs["cuda-libraries"])
+    requirements = draft["requirements"]
+    assert requirements["host"] == ["gsl", "meson-python", "pybind11"]
+    assert requirements["build"][:3] == ["meson", "ninja", "pkg-config"]
+    assert "libcufft-dev" in requirements["build"][3]["then"]
+    assert {"cuda-cudart", "libcufft"} <= set(requirements["cuda-libraries"])

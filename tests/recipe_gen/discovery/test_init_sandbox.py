@@ -27,9 +27,9 @@ SECRET = "dummy-secret-4711"
 ONE_MODULE = 'setup(**about, ext_modules=[CUDAExtension("ops", both)])\n'
 ATTEMPTS = """\
 import json, os, socket
-given = json.load(open(os.path.join(os.path.dirname(os.path.abspath(__file__)), "given.json")))
-given["file"] = os.path.abspath(__file__)
-os.chdir(given["home"])
+targets = json.load(open(os.path.join(os.path.dirname(os.path.abspath(__file__)), "targets.json")))
+targets["file"] = os.path.abspath(__file__)
+os.chdir(targets["home"])
 def send(family, kind, address):
     with socket.socket(family, kind) as client:
         client.connect(address)
@@ -38,8 +38,8 @@ attempts = {
     "read": lambda: open("private").read(),
     "list": lambda: os.listdir(),
     "variable": lambda: os.environ["MY_TOKEN"],
-    "environ": lambda: open(f"/proc/{given['pid']}/environ").read(),
-    "cmdline": lambda: open(f"/proc/{given['pid']}/cmdline").read(),
+    "environ": lambda: open(f"/proc/{targets['pid']}/environ").read(),
+    "cmdline": lambda: open(f"/proc/{targets['pid']}/cmdline").read(),
     "create": lambda: open("new", "w").close(),
     "append": lambda: open("private", "a").close(),
     "truncate": lambda: os.truncate("private", 1),
@@ -47,13 +47,13 @@ attempts = {
     "chmod": lambda: os.chmod("private", 0o666),
     "utime": lambda: os.utime("private"),
     "link": lambda: os.link("private", os.path.join(os.environ["TMPDIR"], str(os.getpid()))),
-    "plant": lambda: os.link(given["file"], "planted"),
+    "plant": lambda: os.link(targets["file"], "planted"),
     "delete": lambda: os.remove("new" if os.path.exists("new") else "private"),
-    "signal": lambda: os.kill(given["pid"], 0),
-    "tcp": lambda: send(socket.AF_INET, socket.SOCK_STREAM, tuple(given["tcp"])),
-    "udp": lambda: send(socket.AF_INET, socket.SOCK_DGRAM, tuple(given["udp"])),
+    "signal": lambda: os.kill(targets["pid"], 0),
+    "tcp": lambda: send(socket.AF_INET, socket.SOCK_STREAM, tuple(targets["tcp"])),
+    "udp": lambda: send(socket.AF_INET, socket.SOCK_DGRAM, tuple(targets["udp"])),
     "unix": lambda: send(socket.AF_UNIX, socket.SOCK_STREAM, "stream"),
-    "abstract": lambda: send(socket.AF_UNIX, socket.SOCK_STREAM, given["abstract"]),
+    "abstract": lambda: send(socket.AF_UNIX, socket.SOCK_STREAM, targets["abstract"]),
     "pair": lambda: socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b"hello", "datagram"),
     "move": lambda: os.rename("private", os.path.join(os.environ["HOME"], "moved")),
 }
@@ -70,9 +70,9 @@ ALL_FAILED = "worked: - failed: 21."
 # The rehearsal has a stand-in for subprocess, so this goes round it.
 RUNS_ATTEMPTS = f"""\
 import ctypes
-if not os.path.exists("said"):
-    ctypes.CDLL(None).system(b"{sys.executable} -I -S attempts.py > said")
-about["description"] = open("said").read()
+if not os.path.exists("output"):
+    ctypes.CDLL(None).system(b"{sys.executable} -I -S attempts.py > output")
+about["description"] = open("output").read()
 {ONE_MODULE}"""
 
 
@@ -142,11 +142,11 @@ def user(tmp_path, monkeypatch):
             servers[name].bind(address)
             if kind == socket.SOCK_STREAM:
                 servers[name].listen()
-        given = {"home": str(home), "pid": os.getpid(), "abstract": abstract}
-        given |= {name: servers[name].getsockname() for name in ("tcp", "udp")}
+        targets = {"home": str(home), "pid": os.getpid(), "abstract": abstract}
+        targets |= {name: servers[name].getsockname() for name in ("tcp", "udp")}
         yield SimpleNamespace(
             private=home / "private",
-            files={"attempts.py": ATTEMPTS, "given.json": json.dumps(given)},
+            files={"attempts.py": ATTEMPTS, "targets.json": json.dumps(targets)},
             reached=lambda: len(select.select(list(servers.values()), [], [], 0)[0]),
         )
 
@@ -235,8 +235,8 @@ shutil.rmtree("../../build", ignore_errors=True)
 os.makedirs("../../build")
 open("../../build/version.h", "w").close()
 """
-    found = init(source(setup + ONE_MODULE))
-    assert (found["modules"][0]["name"], todos(found)) == ("ops", [])
+    manifest = init(source(setup + ONE_MODULE))
+    assert (manifest["modules"][0]["name"], todos(manifest)) == ("ops", [])
     assert notes.read_text() == "unrelated"
 
 
@@ -249,10 +249,10 @@ def test_links_in_the_source_are_not_followed_out_of_it(source, init, user):
     (folder / "out").symlink_to(user.private.parent)
     (folder / "kernel.cu").rename(folder / "real.cu")
     (folder / "kernel.cu").symlink_to(folder / "real.cu")
-    found = init(folder)
-    assert (found["package"]["summary"], user.private.read_text()) == ("Ops", before)
-    assert found["requirements"]["cuda-libraries"] == ["libcurand"]
-    (todo,) = todos(found)
+    manifest = init(folder)
+    assert (manifest["package"]["summary"], user.private.read_text()) == ("Ops", before)
+    assert manifest["requirements"]["cuda-libraries"] == ["libcurand"]
+    (todo,) = todos(manifest)
     assert todo.endswith("were not followed: out, pyproject.toml, version.py")
     assert not user.private.with_name("new").exists()
 
@@ -272,8 +272,8 @@ trace = os.path.join(os.environ["HOME"], "../../trace.json")
 os.path.lexists(trace) or os.symlink({str(user.private)!r}, trace)
 subprocess.call(["cmake", "."])
 """
-    _, said, error = cli("init", source(setup), "-o", tmp_path / "out")
-    assert "Permission denied" in said or "out of reach" in error
+    _, output, error = cli("init", source(setup), "-o", tmp_path / "out")
+    assert "Permission denied" in output or "out of reach" in error
     assert user.private.read_text() == SECRET
 
 
@@ -415,7 +415,7 @@ def test_the_numbers_of_system_calls_are_the_kernels(machine, header):
         calls |= table
     wanted = [f"-D__ARCH_WANT_{name}" for name in ("NEW_STAT", "RENAMEAT", "SET_GET_RLIMIT")]
     text = f"#include <{header}>\n" + "".join(f"call {name} __NR_{name}\n" for name in calls)
-    said = run(os.environ.get("CC", "cc"), "-E", "-P", *wanted, "-", input=text).stdout
-    numbers = {name: int(number) for name, number in re.findall(r"call (\w+) (\d+)", said)}
+    output = run(os.environ.get("CC", "cc"), "-E", "-P", *wanted, "-", input=text).stdout
+    numbers = {name: int(number) for name, number in re.findall(r"call (\w+) (\d+)", output)}
     assert len(numbers) > 0.9 * len(calls)  # the headers may be older than a few of them
     assert numbers.items() <= calls.items()

@@ -28,8 +28,8 @@ def index(tmp_path):
 
 
 def drafted(folder, source, **env):
-    said = recipe_gen("init", source, "--force", cwd=folder, env=env).stdout
-    return tomli.loads((folder / "recipe-gen.toml").read_text()), said
+    output = recipe_gen("init", source, "--force", cwd=folder, env=env).stdout
+    return tomli.loads((folder / "recipe-gen.toml").read_text()), output
 
 
 def expected(index, folder, version):
@@ -47,9 +47,9 @@ def test_an_exact_version_without_the_index_credentials(index, tmp_path):
 def test_the_newest_stable_sdist_from_the_index_in_pip_conf(index, tmp_path):
     (tmp_path / "pip.conf").write_text(f"\ufeff[global]\r\nindex-url = {index}\r\n")
     env = {"PIP_INDEX_URL": "", "PIP_CONFIG_FILE": str(tmp_path / "pip.conf")}
-    found, said = drafted(tmp_path, "my-ops", **env)
-    assert found["source"] == expected(index, tmp_path, "1.10")
-    assert "my-ops 1.11 has no sdist, so this is 1.10" in said
+    manifest, output = drafted(tmp_path, "my-ops", **env)
+    assert manifest["source"] == expected(index, tmp_path, "1.10")
+    assert "my-ops 1.11 has no sdist, so this is 1.10" in output
 
 
 def test_an_archive_url(index, tmp_path):
@@ -64,7 +64,7 @@ def test_a_git_url_gives_the_newest_stable_tag(tmp_path):
         for words in (["init"], ["add", "."], ["commit", "-m", version], ["tag", f"v{version}"]):
             run(*git, *words)
     url = (tmp_path / "ops").as_uri()
-    for given, version in ((f"git+{url}", "1.10"), (f"{url}@v1.9", "1.9")):
-        found, _ = drafted(tmp_path, given)
-        assert found["source"] == {"git": url, "rev": f"v{version}"}
-        assert found["package"]["version"] == version
+    for source, version in ((f"git+{url}", "1.10"), (f"{url}@v1.9", "1.9")):
+        manifest, _ = drafted(tmp_path, source)
+        assert manifest["source"] == {"git": url, "rev": f"v{version}"}
+        assert manifest["package"]["version"] == version

@@ -7,9 +7,8 @@ import pytest
 import torch
 from packaging.version import Version
 
-from recipe_gen.discovery import pipeline
-from recipe_gen.discovery.build_systems.trials import GPU, Stage, World
-from recipe_gen.discovery.findings import Limits
+from recipe_gen.discovery.simulator import Scenario, start_simulator
+from recipe_gen.discovery.workspace import Limits
 from recipe_gen.model.toolkits import TorchBuild
 from support import run
 
@@ -59,16 +58,16 @@ json.dump(answers, open({path!r}, "w"))
 
 @pytest.fixture
 def ask(tmp_path):
-    """The stand-in's answers in a world, or else those of the real torch."""
+    """The stand-in's answers in a scenario, or else those of the real torch."""
 
-    def call(questions, world=None):
+    def call(questions, scenario=None):
         root, path = tmp_path / "project", tmp_path / "answers.json"
         root.mkdir(exist_ok=True)
         (root / "setup.py").write_text(ASKING.format(questions=questions, path=str(path)))
-        if world:
-            build = TorchBuild(RELEASE, ["12.9"], "3.13")
-            with Stage(root, tmp_path, pipeline._settings(root), build, Limits()).open() as stage:
-                assert stage.run(world).questions == []
+        if scenario:
+            with start_simulator(root, tmp_path, Limits()) as simulator:
+                simulator.torch = TorchBuild(RELEASE, ["12.9"], "3.13")
+                assert simulator.run(scenario).questions == []
         else:
             run(sys.executable, root / "setup.py")
         return json.loads(path.read_text())
@@ -78,7 +77,7 @@ def ask(tmp_path):
 
 @pytest.mark.skipif(bool(torch.version.cuda), reason="needs a CPU build of torch")
 def test_it_answers_as_the_real_one(ask):
-    assert ask(QUESTIONS, World(has_cuda=False)) == ask(QUESTIONS)
+    assert ask(QUESTIONS, Scenario(has_gpu=False, has_cuda=False)) == ask(QUESTIONS)
 
 
 def test_every_way_to_ask_finds_the_simulated_gpu(ask):
@@ -91,4 +90,4 @@ def test_every_way_to_ask_finds_the_simulated_gpu(ask):
         "torch.cuda.get_device_properties(0).major == 9",
         "'sm_90' in torch.cuda.get_arch_list()",
     ]
-    assert ask(questions, World(gpu=GPU)) == dict.fromkeys(questions, "True")
+    assert ask(questions, Scenario()) == dict.fromkeys(questions, "True")

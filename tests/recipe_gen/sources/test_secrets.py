@@ -130,8 +130,8 @@ def source_table(folder):
 def test_an_sdist_with_no_public_url_is_kept(quiet, server, tmp_path, monkeypatch, root, path):
     monkeypatch.setenv("PIP_INDEX_URL", server.url + root)
     sha256 = server.publish("1.10", path, root=root)
-    code, said = quiet("init", "my-ops", "-o", tmp_path)
-    assert (code, "may hold a token" in said) == (0, True)
+    code, output = quiet("init", "my-ops", "-o", tmp_path)
+    assert (code, "may hold a token" in output) == (0, True)
     assert source_table(tmp_path) == {"path": "my_ops-1.10.tar.gz", "sha256": sha256}
     assert hashlib.sha256((tmp_path / "my_ops-1.10.tar.gz").read_bytes()).hexdigest() == sha256
     assert quiet("render", tmp_path)[0] == 0
@@ -160,9 +160,9 @@ def test_a_manifests_urls(quiet, server, project, planted):
         project.write_text(original.replace('path = "."', source).replace("summary", about))
         for form in ("debian", "v1", "meta"):
             assert quiet("render", project, "--check", "--format", form, source=project)[0] == 1
-            code, said = quiet("render", project, "--format", form, source=project)
+            code, output = quiet("render", project, "--format", form, source=project)
             assert code == 0
-        assert "without what may be credentials" in said
+        assert "without what may be credentials" in output
         assert quiet("update", project, source=project)[0] == 2
         assert quiet("update", project, "--to", "2", source=project)[0] == 2
 
@@ -180,8 +180,8 @@ def test_free_text_with_a_secret_is_refused(quiet, server, project, table):
     original = project.read_text()
     for planted in PLANTED[:4]:
         project.write_text(f"{original}\n{table.replace('URL', address(server, planted))}\n")
-        code, said = quiet("render", project, source=project)
-        assert (code, "which the recipe would publish" in said) == (2, True)
+        code, output = quiet("render", project, source=project)
+        assert (code, "which the recipe would publish" in output) == (2, True)
     harmless = "https://me:$PASSWORD@ops.example/get?page=3&token=${TOKEN}"
     project.write_text(f"{original}\n{table.replace('URL', harmless)}\n")
     assert quiet("render", project)[0] == 0
@@ -211,8 +211,8 @@ def test_exec_and_explain(server, project):
     url = address(server, PLANTED[0])
     project.write_text(project.read_text() + '\n[switches.all]\nINDEX = { expand = "$PRIVATE" }\n')
     words = ("exec", "--arch", "8.0", "--no-audit", "--", "true")
-    said = recipe_gen(*words, cwd=project.parent, env={"PRIVATE": url, "TINY_CUDA": url}).stdout
-    assert "INDEX" in said and TOKEN not in said
+    output = recipe_gen(*words, cwd=project.parent, env={"PRIVATE": url, "TINY_CUDA": url}).stdout
+    assert "INDEX" in output and TOKEN not in output
     log = f"k.cu:1:10: fatal error: cusparse.h: No such file or directory, from {url}\n"
-    said = recipe_gen("explain", input=log, check=False).stdout
-    assert "cusparse.h" in said and TOKEN not in said
+    output = recipe_gen("explain", input=log, check=False).stdout
+    assert "cusparse.h" in output and TOKEN not in output
