@@ -171,7 +171,9 @@ def compare(
                 result.kept[path] = content
         else:
             result.changes[path] = content
-            if name not in recorded and not output.is_generated(on_disk):
+            # The runtime's files and copied ones have no mark, so only the record knows them.
+            is_known_without_mark = name in recorded and not output.is_generated(wanted)
+            if not (output.is_generated(on_disk) or is_known_without_mark):
                 result.handwritten.append(path)
             elif record.hashes is None:
                 result.unrecorded.append(path)

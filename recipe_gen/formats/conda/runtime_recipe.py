@@ -36,7 +36,7 @@ tests:
         - {INSTALLED_FOLDER}/toolchain/gpu.h
 
 about:
-  homepage: https://dsops.example
+  homepage: https://recipe-gen.example
   summary: {SUMMARY}
   license: MIT
   license_file: {FOLDER}/LICENSE
