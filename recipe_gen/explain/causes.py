@@ -1,6 +1,6 @@
 """Matches an error against the causes in known/*.toml.
 
-The first that matches is given, in the order of the files' names, so a narrow cause stands before
+The first that matches wins, in the order of the files' names, so a narrow cause stands before
 a wide one. A cause has a `cause`, a `cure`, and patterns, of which one must match:
 
     error         occurs in the error's message, whose white space is single spaces
@@ -13,6 +13,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
+from typing import NamedTuple
 
 import tomli
 
@@ -20,8 +21,14 @@ from recipe_gen.explain import lines, missing
 from recipe_gen.explain.lines import Rank
 from recipe_gen.explain.log import Error
 
-_NEAR = 6  # lines after the error
+_LINES_AFTER = 6  # that count as near an error
 _compiled = functools.cache(re.compile)  # there are more patterns than re's own cache holds
+
+
+class _Message(NamedTuple):
+    text: str
+    missing_names: Mapping[str, str]  # by kind
+    context: str  # the lines around it
 
 
 @dataclass(frozen=True)
@@ -33,53 +40,77 @@ class Cause:
     error_near: Sequence[Sequence[str]] = ()
     missing: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
-    def matches(self, message: str, names: Mapping[str, str], around: str) -> bool:
-        return (
-            any(_compiled(pattern).search(message) for pattern in self.error)
-            or any(
-                _compiled(pattern).search(message) and _compiled(near).search(around)
-                for pattern, near in self.error_near
-            )
-            or any(
-                _compiled(pattern).fullmatch(name)
-                for kind, name in names.items()
-                for pattern in self.missing.get(kind, ())
-            )
-        )
+    def matches(self, message: _Message) -> bool:
+        if any(_compiled(pattern).search(message.text) for pattern in self.error):
+            return True
+        for pattern, near in self.error_near:
+            if _compiled(pattern).search(message.text) and _compiled(near).search(message.context):
+                return True
+        for kind, name in message.missing_names.items():
+            if any(_compiled(pattern).fullmatch(name) for pattern in self.missing.get(kind, ())):
+                return True
+        return False
+
+
+class Diagnosis(NamedTuple):
+    error: Error  # the one to show
+    cause: Cause | None
 
 
 @functools.cache
 def known() -> Sequence[Cause]:
-    files = sorted(resources.files(__package__).joinpath("known").iterdir(), key=lambda f: f.name)
-    tables = [tomli.loads(file.read_text("utf-8")) for file in files if file.name.endswith(".toml")]
-    return [Cause(name, **row) for table in tables for name, row in table.items()]
+    folder = resources.files(__package__).joinpath("known")
+    causes = []
+    for file in sorted(folder.iterdir(), key=lambda file: file.name):
+        if file.name.endswith(".toml"):
+            table = tomli.loads(file.read_text("utf-8"))
+            causes += [Cause(name, **row) for name, row in table.items()]
+    return causes
 
 
-def find(error: Error) -> Cause | None:
-    around = "".join([*error.before, error.line, *error.after[:_NEAR]])
+def _readings(error: Error) -> list[_Message]:
+    """The message with its lines joined in both ways.
+
+    Python and CMake break a message between words, and rattler-build in the middle of one.
+    """
+    context = "".join([*error.before, error.line, *error.after[:_LINES_AFTER]])
     parts = [error.line]
     if error.rank is not Rank.UNMARKED:  # which would take the cause of an error under it
         parts += lines.continuation(error.line, error.after)
-    # Python and CMake break a message between words, and rattler-build in the middle of one.
-    texts = {" ".join(joint.join(parts).split()) for joint in (" ", "")}
-    readings = [(text, missing.names(text), around) for text in texts]
-    return next((cause for cause in known() if any(cause.matches(*r) for r in readings)), None)
+    texts = {" ".join(separator.join(parts).split()) for separator in (" ", "")}
+    return [_Message(text, missing.names(text), context) for text in texts]
 
 
-def diagnose(errors: Sequence[Error]) -> tuple[Error, Cause | None] | None:
-    """The error to show, and its cause, from errors in the order of their rank."""
-    if not errors:
-        return None
+def _cause_of(error: Error) -> Cause | None:
+    readings = _readings(error)
+    for cause in known():
+        if any(map(cause.matches, readings)):
+            return cause
+    return None
+
+
+def _candidates(errors: Sequence[Error]) -> Sequence[Error]:
+    """The errors whose cause would also explain the first."""
     first = errors[0]
     if first.rank is Rank.TOOL:  # what follows it is its consequence, or another fault
-        errors = [first]
-    elif first.rank is Rank.EXCEPTION:  # its long message, or the one raised from it, may say more
-        errors = [e for e in errors if 0 <= e.number - first.number <= len(first.after)]
-    elif first.rank < Rank.VAGUE:  # a build failed, and a warning about loading is not why
-        errors = [e for e in errors if e.rank is not Rank.NOTICE]
-    elif first.rank > Rank.VAGUE:  # nothing says that anything failed
-        errors = [e for e in errors if e.rank is not Rank.HINT]
-    for error in errors:
-        if cause := find(error):
-            return error, cause
-    return (first, None) if first.rank <= Rank.VAGUE else None
+        return [first]
+    if first.rank is Rank.EXCEPTION:  # its long message, or the one raised from it, may say more
+        last_number = first.number + len(first.after)
+        return [error for error in errors if first.number <= error.number <= last_number]
+    if first.rank < Rank.VAGUE:  # a build failed, and a warning about loading is not why
+        return [error for error in errors if error.rank is not Rank.NOTICE]
+    if first.rank > Rank.VAGUE:  # nothing says that anything failed
+        return [error for error in errors if error.rank is not Rank.HINT]
+    return errors
+
+
+def diagnose(errors: Sequence[Error]) -> Diagnosis | None:
+    """`errors` is in the order of their rank. None if the log shows no failure."""
+    if not errors:
+        return None
+    for error in _candidates(errors):
+        if cause := _cause_of(error):
+            return Diagnosis(error, cause)
+    if errors[0].rank <= Rank.VAGUE:
+        return Diagnosis(errors[0], None)
+    return None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 class Rank(enum.IntEnum):
     """Of several errors, the first of the lowest rank is the real one."""
 
-    TOOL = 0  # the own words of a compiler, linker, loader or solver
+    TOOL = 0  # from a compiler, linker, loader or solver
     EXCEPTION = 1
     PLAIN = 2
     SECOND_HAND = 3  # only says that something else failed
@@ -20,7 +20,7 @@ class Rank(enum.IntEnum):
     UNMARKED = 7  # one of the log's last lines, where an excerpt has its bare message
 
 
-_RANKS = {
+_ERRORS = {
     Rank.TOOL: re.compile(
         r"[:)] ?(?:fatal |catastrophic |internal compiler )?error(?: #[\w-]+| [A-Z]+\d+)? ?: "
         r"|^\s*(?:nvcc|ptxas|nvlink)\b.{0,300}? (?:fatal|error) *:|^\s*Killed$|\d Killed "
@@ -47,7 +47,7 @@ _NOT_AN_ERROR = re.compile(
     r"(?i:warning ?(?:#[\w-]+|[A-Z]+\d+)? ?:|\bnote: )|^\s*\d+ \| |^\s*-- "
     r"|^\W*(?:WARNING\b|W\d{4} )|\[WARNING\]| W (?:tensorflow|external)/"
 )
-_OPENS_AN_ERROR = re.compile(r"[Ee]rror: ")
+_MESSAGE_START = re.compile(r"[Ee]rror: ")
 _HARMLESS = re.compile(
     r"(?i)\b(?:warn|info\b|debug\b|optional|skip|ignor|disabl|fall(?:ing|s)? ?back|instead)"
     r"|\b(?:building|compiling|using|for) (?:\w+ ){0,3}(?:cpu|without)\b|\bcpu.only (?:build|mode)"
@@ -63,24 +63,26 @@ _WARNINGS = {
     ),
     Rank.HINT: re.compile(r"but nvcc was not found|Error checking compiler version for cl\b"),
 }
-_COMMAND = re.compile(r" -[DIW]\w")
+_COMPILER_COMMAND = re.compile(r" -[DIW]\w")
 _SECOND_HAND = re.compile(
     r"collect2: error|ld returned|CalledProcessError|subprocess-exited|Command errored out"
     r"|Error compiling objects|Error building extension '\w+'$"
     r"|command .{0,300}failed with exit|error MSB(?:3721|6006|8066)"
 )
-# Errors before one of these were a configure step's trials, or were caught.
-WENT_ON = re.compile(r"running build_ext|-- Configuring done|Successfully (?:built|installed)")
-GAVE_UP = re.compile(
+# Errors before one of these were in a configure step's trial builds, or were caught.
+BUILD_CONTINUED = re.compile(
+    r"running build_ext|-- Configuring done|Successfully (?:built|installed)"
+)
+BUILD_STOPPED = re.compile(
     r"ninja: build stopped|make(?:\[\d+\])?: \*\*\*|error: [Cc]ommand .{0,300} failed"
     r"|did not run successfully|Configuring incomplete"
 )
 # A line with none of these, in lower case, has no rank. Each costs a pass over the whole log.
-WORDS = (
+ERROR_WORDS = (
     b"error,fatal,fail,killed,undefined,not ,truncated,too ,provides,__cuda,exception,***,no such,"
     b"multiple def,can't,without gpu"
 ).split(b",")
-# With none of these either, it neither goes on nor gives up. They matter only after an error.
+# With none of these either, the build neither goes on nor stops. They matter only after an error.
 PROGRESS_WORDS = (b"running", b"configuring", b"successfully", b"stopped")
 
 # Compilers and Python print a line of source under each of these.
@@ -89,53 +91,87 @@ _QUOTES_SOURCE = re.compile(
 )
 _CARET = re.compile(r"[\s|~]*\^[\s~^]*")
 _NUMBERED_SOURCE = re.compile(r"\s*\d+ \|")
+_MAX_CONTINUATION = 3  # lines
 
 
 def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
+def _first_match(patterns: dict[Rank, re.Pattern[str]], line: str) -> Rank | None:
+    for line_rank, pattern in patterns.items():
+        if pattern.search(line):
+            return line_rank
+    return None
+
+
+def _is_error(line: str, line_rank: Rank) -> bool:
+    """For a line that has an error's words."""
+    if line_rank > Rank.EXCEPTION and _COMPILER_COMMAND.search(line):
+        return False
+    # An error's message may quote a warning.
+    before_message = _MESSAGE_START.split(line, maxsplit=1)[0]
+    return not _NOT_AN_ERROR.search(before_message)
+
+
 def rank(line: str) -> Rank | None:
-    last = Rank.EXCEPTION if _COMMAND.search(line) else Rank.VAGUE
-    ranks = (rank for rank, pattern in _RANKS.items() if rank <= last and pattern.search(line))
-    found = next(ranks, None)
-    if found is None or _NOT_AN_ERROR.search(_OPENS_AN_ERROR.split(line, 1)[0]):
-        return next((rank for rank, pattern in _WARNINGS.items() if pattern.search(line)), None)
-    return max(found, Rank.SECOND_HAND) if _SECOND_HAND.search(line) else found
+    """None for a line that is neither an error nor one of the warnings that matter."""
+    line_rank = _first_match(_ERRORS, line)
+    if line_rank is None or not _is_error(line, line_rank):
+        return _first_match(_WARNINGS, line)
+    if _SECOND_HAND.search(line):
+        return max(line_rank, Rank.SECOND_HAND)
+    return line_rank
+
+
+def _is_clearly_ranked(line: str) -> bool:
+    return rank(line) not in (None, Rank.VAGUE)
 
 
 def may_be_a_message(line: str) -> bool:
     """Whether a line that does not say "error" could still be one."""
-    return bool(line) and not any(p.search(line) for p in (_NOT_AN_ERROR, _COMMAND, _HARMLESS))
+    patterns = (_NOT_AN_ERROR, _COMPILER_COMMAND, _HARMLESS)
+    return bool(line) and not any(pattern.search(line) for pattern in patterns)
 
 
 def is_in_a_warning(line: str, before: Sequence[str]) -> bool:
-    outer = (text for text in reversed(before) if text and _indent(text) < _indent(line))
-    return "warning" in next(outer, "").lower()
+    """Whether it is indented under one."""
+    for earlier in reversed(before):
+        if earlier and _indent(earlier) < _indent(line):
+            return "warning" in earlier.lower()
+    return False
 
 
-def is_quoted(line: str, under: str) -> bool:
+def is_quoted(line: str, above: str) -> bool:
     """Whether a line that looks like an error is source code, quoted by the line above."""
-    if not _QUOTES_SOURCE.search(under):
+    if not _QUOTES_SOURCE.search(above):
         return False
     # Older clangs do not indent what they quote.
-    return _indent(line) > _indent(under) or rank(line) in (None, Rank.VAGUE)
+    return _indent(line) > _indent(above) or not _is_clearly_ranked(line)
+
+
+def _indented_block(line: str, after: Sequence[str]) -> list[str]:
+    block = []
+    for text in filter(None, after):
+        if _indent(text) <= _indent(line):
+            break
+        block.append(text)
+    return block
 
 
 def continuation(line: str, after: Sequence[str]) -> list[str]:
     """The lines after an error that are still its message, less the blank ones."""
-    if line.lstrip().startswith("CMake Error"):
-        block = itertools.takewhile(lambda text: not text or _indent(text) > _indent(line), after)
-        if indented := list(filter(None, block)):
-            return indented
-    if line.endswith(":"):
+    if line.lstrip().startswith("CMake Error") and (block := _indented_block(line, after)):
+        return block
+    announces_more = line.endswith(":")
+    if announces_more:
         after = list(itertools.dropwhile(lambda text: not text, after))
-    rest: list[str] = []
-    for text, below in itertools.pairwise([*after[:4], ""]):
+    message: list[str] = []
+    for text, below in itertools.pairwise([*after[: _MAX_CONTINUATION + 1], ""]):
         is_source = _NUMBERED_SOURCE.match(text) or _CARET.fullmatch(below)
-        is_another = _NOT_AN_ERROR.search(text) or rank(text) not in (None, Rank.VAGUE)
-        is_announced = not rest and line.endswith(":")
-        if not text or is_source or (is_another and not is_announced):
+        is_new_message = _NOT_AN_ERROR.search(text) or _is_clearly_ranked(text)
+        was_announced = announces_more and not message
+        if not text or is_source or (is_new_message and not was_announced):
             break
-        rest.append(text)
-    return rest[:3]
+        message.append(text)
+    return message[:_MAX_CONTINUATION]

@@ -2,7 +2,7 @@
 
 import re
 
-_Q = "[\"'`]"
+_Q = "[\"'`]"  # any quotation mark
 _FILE = r"(?P<name>[\w./+-]+)"
 _NAME = r"(?P<name>[\w:]+)"
 _SCOPE = r"(?:(?:const|class|struct|using) )*(?P<scope>[\w:]+)[^\"']{0,200}"
@@ -67,13 +67,21 @@ KINDS = frozenset(_WORDINGS)
 _SOURCE_FILE = re.compile(r"\.(?:c|cc|cpp|cxx|cu)$")
 
 
+def _missing_name(message: str, wordings: list[str]) -> str | None:
+    for wording in wordings:
+        if match := re.search(wording, message):
+            scope = match.groupdict().get("scope")
+            name = f"{scope}::{match['name']}" if scope else match["name"]
+            return name.strip(":")
+    return None
+
+
 def names(message: str) -> dict[str, str]:
     """At most one name of each kind. That of a member is `scope::name`."""
-    found = {}
+    by_kind = {}
     for kind, wordings in _WORDINGS.items():
-        if match := next(filter(None, (re.search(w, message) for w in wordings)), None):
-            parts = match.groupdict()
-            name = "::".join(filter(None, [parts.get("scope"), parts["name"]])).strip(":")
-            if not (kind == "header" and _SOURCE_FILE.search(name)):
-                found[kind] = name
-    return found
+        name = _missing_name(message, wordings)
+        if name is None or (kind == "header" and _SOURCE_FILE.search(name)):
+            continue
+        by_kind[kind] = name
+    return by_kind

@@ -6,30 +6,43 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from recipe_gen.explain import causes, lines, log
-from recipe_gen.explain.causes import Cause
+from recipe_gen.explain.causes import Diagnosis
 from recipe_gen.explain.lines import Rank
 from recipe_gen.explain.log import Error
 
-_SHOWN = 300  # characters of a line
+_CONTEXT = 3  # lines that are quoted with an error
+_MAX_LINE = 300  # characters of a line that are quoted
+_LINE_START = 100  # of which so many are from its start
+_ELLIPSIS = " ... "
 
 
-def _shown(error: Error) -> list[str]:
-    rest = lines.continuation(error.line, error.after)
-    if error.rank is Rank.EXCEPTION:
-        return [*error.before[-3:], error.line, *rest]
-    if len(rest) > 3:  # CMake, which quotes the error of a tool far down in its own
-        quoted = [line for line in rest[3:] if lines.rank(line) is Rank.TOOL]
-        return [error.line, *rest[:3], *quoted[:1]]
-    return [error.line, *(rest if error.line.endswith(":") and rest else error.after[:3])]
+def _excerpt(error: Error) -> list[str]:
+    message = lines.continuation(error.line, error.after)
+    if error.rank is Rank.EXCEPTION:  # with the end of its traceback
+        return [*error.before[-_CONTEXT:], error.line, *message]
+    if len(message) > _CONTEXT:  # CMake, which quotes the error of a tool far down in its own
+        tool_errors = [line for line in message[_CONTEXT:] if lines.rank(line) is Rank.TOOL]
+        return [error.line, *message[:_CONTEXT], *tool_errors[:1]]
+    if error.line.endswith(":") and message:
+        return [error.line, *message]
+    return [error.line, *error.after[:_CONTEXT]]
+
+
+def _shortened(line: str) -> str:
+    if len(line) <= _MAX_LINE:
+        return line
+    end_length = _MAX_LINE - _LINE_START - len(_ELLIPSIS)
+    return line[:_LINE_START] + _ELLIPSIS + line[-end_length:]
 
 
 def _quoted(error: Error) -> Iterator[str]:
-    for line in textwrap.dedent("\n".join(filter(None, _shown(error)))).splitlines():
-        line = line if len(line) <= _SHOWN else f"{line[:100]} ... {line[105 - _SHOWN :]}"
-        yield "  " + "".join(c if c.isprintable() else " " for c in line)
+    text = textwrap.dedent("\n".join(filter(None, _excerpt(error))))
+    for line in map(_shortened, text.splitlines()):
+        yield "  " + "".join(character if character.isprintable() else " " for character in line)
 
 
-def _lines(first: Error, error: Error, known: Cause | None) -> Iterator[str]:
+def _report_lines(first: Error, diagnosis: Diagnosis) -> Iterator[str]:
+    error, cause = diagnosis
     if first.rank <= Rank.PLAIN and first.number < error.number:
         yield f"The first error, on line {first.number}:"
         yield from _quoted(first)
@@ -39,14 +52,17 @@ def _lines(first: Error, error: Error, known: Cause | None) -> Iterator[str]:
         yield f"The first error, on line {error.number}:"
         yield from _quoted(error)
     yield ""
-    if not known:
+    if cause is None:
         yield "recipe-gen knows no cause for this error."
         return
-    for text in (f"Cause [{known.name}]: {known.cause}", f"Cure: {known.cure}"):
+    for text in (f"Cause [{cause.name}]: {cause.cause}", f"Cure: {cause.cure}"):
         yield textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def explained(stream: BinaryIO) -> str | None:
+    """None if the log shows no failure."""
     errors = log.errors(stream)
-    found = causes.diagnose(errors)
-    return "\n".join(_lines(errors[0], *found)) if found else None
+    diagnosis = causes.diagnose(errors)
+    if diagnosis is None:
+        return None
+    return "\n".join(_report_lines(errors[0], diagnosis))
