@@ -19,18 +19,22 @@ def rules(report):
 
 def shared(folder, code, *flags, name="a.so", rpath=None, runpath=None):
     """A library from C. It can link those beside it, and has no search path but the one given."""
-    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
     (folder / "a.c").write_text(code)
     command = '$CC -O3 -shared -fPIC a.c -L. -Wl,--no-as-needed "$@"'
     run("sh", "-c", command, "cc", "-o", path, *flags, cwd=folder)
     run("patchelf", "--remove-rpath", path)  # conda's compilers add their own folder
-    if rpath or runpath:
-        run("patchelf", *["--force-rpath"] * bool(rpath), "--set-rpath", rpath or runpath, path)
+    if rpath:
+        run("patchelf", "--force-rpath", "--set-rpath", rpath, path)
+    elif runpath:
+        run("patchelf", "--set-rpath", runpath, path)
     return path
 
 
 def tar(files, mode="w"):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode) as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
         for name, data in files.items():
             member = tarfile.TarInfo(name)
             if isinstance(data, Path):
@@ -38,6 +42,22 @@ def tar(files, mode="w"):
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def write_zip(path, files):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+
+
+def write_deb(path, files, depends, label):
+    control = f"Package: tiny\nVersion: 1+{label}\nArchitecture: amd64\nMaintainer: tiny\n"
+    control += f"Depends: {', '.join(['libc6', *depends])}\nDescription: tiny\n"
+    tree = path.with_name("deb")
+    for name, data in (files | {"DEBIAN/control": control.encode()}).items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / name).write_bytes(data)
+    run("dpkg-deb", "--build", tree, path)
 
 
 def pack(kind, folder, files, depends=(), label="cuda129", tag=None, **index):
@@ -50,21 +70,12 @@ def pack(kind, folder, files, depends=(), label="cuda129", tag=None, **index):
     info = {"info/index.json": json.dumps(index).encode()}
     if kind == ".tar.bz2":
         path.write_bytes(tar(files | info, "w:bz2"))
+    elif kind == ".conda":
+        parts = {"pkg-tiny.tar.zst": files, "info-tiny.tar.zst": info}
+        write_zip(path, {name: zstandard.compress(tar(part)) for name, part in parts.items()})
     elif kind == ".deb":
-        control = f"Package: tiny\nVersion: 1+{label}\nArchitecture: amd64\nMaintainer: tiny\n"
-        control += f"Depends: {', '.join(['libc6', *depends])}\nDescription: tiny\n"
-        for name, data in (files | {"DEBIAN/control": control.encode()}).items():
-            (folder / "deb" / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / "deb" / name).write_bytes(data)
-        run("dpkg-deb", "--build", folder / "deb", path)
+        write_deb(path, files, depends, label)
     else:
-        if kind == ".conda":
-            parts = {"pkg-tiny.tar.zst": files, "info-tiny.tar.zst": info}
-            files = {name: zstandard.compress(tar(part)) for name, part in parts.items()}
-        else:
-            lines = ["Name: tiny", f"Version: 1+{label}", *(f"Requires-Dist: {d}" for d in depends)]
-            files = files | {"tiny-1.dist-info/METADATA": "\n".join(lines)}
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, data in files.items():
-                archive.writestr(name, data)
+        lines = ["Name: tiny", f"Version: 1+{label}", *(f"Requires-Dist: {d}" for d in depends)]
+        write_zip(path, files | {"tiny-1.dist-info/METADATA": "\n".join(lines)})
     return path

@@ -59,23 +59,29 @@ def codes(text):
 
 
 def whole(targets, flags=""):
+    """One file, compiled and linked in one call."""
     return [f"-shared a.cu {codes(targets)} {flags}"]
 
 
 def emptied(targets, where, otherwise=""):
+    """The kernel works only where the condition holds."""
     return whole(targets, f"'-DWHERE={where}' '-DOTHERWISE={otherwise}'")
 
 
 def relocatable(compiled, linked, flags=""):
+    """A kernel that calls a device function in another file."""
     return [f"-dc -DELSEWHERE a.cu one.cu {codes(compiled)}", f"-shared a.o one.o {flags} {linked}"]
 
 
 def two(first, second, link="", how=("-c", "-c")):
+    """Two files with a kernel each, compiled for different targets."""
     compiles = [f"{how[0]} a.cu {codes(first)}", f"{how[1]} b.cu {codes(second)}"]
     return [*compiles, f"-shared a.o b.o {link}"]
 
 
-HOPPER, AFTER, BEFORE = (f"__CUDA_ARCH__ {test} 900" for test in ("==", ">", "<"))
+HOPPER = "__CUDA_ARCH__ == 900"
+AFTER = "__CUDA_ARCH__ > 900"
+BEFORE = "__CUDA_ARCH__ < 900"
 SPECIFIC = "__CUDA_ARCH_FEAT_SM90_ALL"
 NATIVE, PTX, FAILS = "native", "PTX only", "fails"
 

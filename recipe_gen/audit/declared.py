@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from recipe_gen.audit.binaries.binary import Binary
-from recipe_gen.audit.binaries.facts import Package
+from recipe_gen.audit.binaries.facts import CodeFile, Package
 
 if TYPE_CHECKING:  # the manifest's model takes as long to load as a package does to read
     from recipe_gen.model.manifest import Module
 
 
-def _fits(path: str, pattern: str) -> bool:
+def _path_matches(path: str, pattern: str) -> bool:
     """A pattern matches the end of a path, and a library may have a version after its name."""
-    return any(fnmatch.fnmatch(f"/{path}", f"*/{pattern}{ending}") for ending in ("", ".[0-9]*"))
+    return any(fnmatch.fnmatch(f"/{path}", f"*/{pattern}{version}") for version in ("", ".[0-9]*"))
 
 
 class DeclaredModules:
@@ -28,11 +28,11 @@ class DeclaredModules:
         # Each maps to positions in the list. A library that stands alone has only its file name.
         self._by_name: dict[str, list[int]] = collections.defaultdict(list)
         self._by_last_name: dict[str, list[int]] = collections.defaultdict(list)
-        self._by_file_start: dict[str, list[int]] = collections.defaultdict(list)
+        self._by_file_prefix: dict[str, list[int]] = collections.defaultdict(list)
         for position, module in enumerate(self._modules):
             if module.file:
                 before_wildcard = re.split(r"[*?[]", module.file.rpartition("/")[2])[0]
-                self._by_file_start[before_wildcard].append(position)
+                self._by_file_prefix[before_wildcard].append(position)
             else:
                 self._by_name[module.name].append(position)
                 self._by_last_name[module.name.rpartition(".")[2]].append(position)
@@ -43,9 +43,11 @@ class DeclaredModules:
     def __len__(self) -> int:
         return len(self._modules)
 
-    def matching(self, binary: Binary, package: Package) -> list[Module]:
-        """In the order of their declaration."""
-        positions = [*self._named(binary, package), *self._with_file(binary, package)]
+    def matching(self, file: CodeFile, package: Package) -> list[Module]:
+        """In the order of their declaration. Loose GPU code is no module."""
+        if not isinstance(file, Binary):
+            return []
+        positions = [*self._match_by_name(file, package), *self._match_by_file(file, package)]
         return [self._modules[position] for position in sorted(positions)]
 
     def pairs(self, package: Package) -> Iterator[tuple[Binary, Module]]:
@@ -53,21 +55,27 @@ class DeclaredModules:
             for module in self.matching(binary, package):
                 yield binary, module
 
-    def _named(self, binary: Binary, package: Package) -> Iterator[int]:
+    def _match_by_name(self, binary: Binary, package: Package) -> Iterator[int]:
+        """Tries each name that it could be imported by: for a/b/c.so, c, then b.c, then a.b.c."""
         if not binary.name.endswith((".so", ".pyd")):
             return
-        parts = [*binary.name.split("/")[:-1], binary.file_name.partition(".")[0]]
+        folders = binary.name.split("/")[:-1]
+        parts = [*folders, binary.file_name.partition(".")[0]]
         index = self._by_last_name if package.is_library else self._by_name
         for start in reversed(range(len(parts))):
             if "." in parts[start]:  # Python cannot import from such a folder
                 return
             yield from index.get(".".join(parts[start:]), ())
 
-    def _with_file(self, binary: Binary, package: Package) -> Iterator[int]:
+    def _match_by_file(self, binary: Binary, package: Package) -> Iterator[int]:
         for length in range(len(binary.file_name) + 1):
-            for position in self._by_file_start.get(binary.file_name[:length], ()):
+            for position in self._by_file_prefix.get(binary.file_name[:length], ()):
                 pattern = str(self._modules[position].file)
                 if package.is_library:
                     pattern = pattern.rpartition("/")[2]
-                if _fits(binary.name, pattern):
+                if _path_matches(binary.name, pattern):
                     yield position
+
+
+def dispatched_kernels(modules: Iterable[Module]) -> list[str]:
+    return [pattern for module in modules for pattern in module.dispatched]

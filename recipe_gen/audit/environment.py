@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from packaging.utils import canonicalize_name
@@ -14,60 +15,87 @@ from recipe_gen.audit.binaries.facts import Package
 from recipe_gen.audit.binaries.linking import Linking
 from recipe_gen.errors import InputError
 
-_MOST_LINKS = 40  # as in Linux
-_WHEEL_DATA = re.compile(r"[^/]+\.data/(\w+)/(.*)")
-_PLACEHOLDER = re.compile(r".*_placehold[^/]*|/opt/anaconda1anaconda2anaconda3")
-_SYSTEM_CACHE = Path("/etc/ld.so.cache")
-_SYSTEM_FOLDERS = [
-    *("/lib/{}-linux-gnu", "/usr/lib/{}-linux-gnu"),
-    *("/lib64", "/usr/lib64", "/lib", "/usr/lib"),
-]
-_NOWHERE = "/package"  # where a package goes when there is no environment
+_MAX_LINKS = 40  # that Linux follows in one path
+_WHEEL_DATA = re.compile(r"[^/]+\.data/(?P<scheme>\w+)/(?P<path>.*)")
+_CONDA_PLACEHOLDER = re.compile(r".*_placehold[^/]*|/opt/anaconda1anaconda2anaconda3")
+_ORIGIN = re.compile(r"\$(ORIGIN\b|\{ORIGIN\})")
+_LOADER_CACHE = Path("/etc/ld.so.cache")
+_SYSTEM_FOLDERS = (
+    "/lib/{machine}-linux-gnu",
+    "/usr/lib/{machine}-linux-gnu",
+    "/lib64",
+    "/usr/lib64",
+    "/lib",
+    "/usr/lib",
+)
+_IMAGINARY_ROOT = "/package"  # where a package goes when there is no environment
 
 
-def _sites(root: Path) -> list[Path]:
-    found = [*root.glob("lib*/python3*/site-packages"), *root.glob("lib/python3/dist-packages")]
-    return sorted({path.resolve() for path in found})
+def _site_folders(root: Path) -> list[Path]:
+    paths = [*root.glob("lib*/python3*/site-packages"), *root.glob("lib/python3/dist-packages")]
+    return sorted({path.resolve() for path in paths})
 
 
-def _python(root: Path) -> Path | None:
-    named = (root / "bin" / name for name in ("python3", "python"))
-    return next((path.resolve() for path in named if path.is_file()), None)
+def _interpreter(root: Path) -> Path | None:
+    for path in (root / "bin/python3", root / "bin/python"):
+        if path.is_file():
+            return path.resolve()
+    return None
 
 
 def python_release(root: Path) -> str:
     """Like 3.12 or 3.13t, or nothing if the environment does not show it."""
-    names = [site.parent.name for site in _sites(root)]
-    if len(names) != 1 and (python := _python(root)):
-        names = [python.name]
-    release = re.fullmatch(r"python(3\.\d+t?)", " ".join(names))
-    return release[1] if release else ""
+    sites = _site_folders(root)
+    if len(sites) == 1:
+        name = sites[0].parent.name
+    elif interpreter := _interpreter(root):
+        name = interpreter.name
+    else:
+        return ""
+    match = re.fullmatch(r"python(3\.\d+t?)", name)
+    return match[1] if match else ""
 
 
-def _base_sites(root: Path) -> list[Path]:
+def _base_site_folders(root: Path) -> list[Path]:
     """Those of the Python behind a venv, if the venv sees them."""
-    settings = root / "pyvenv.cfg"
-    text = settings.read_text(errors="replace") if settings.is_file() else ""
+    config = root / "pyvenv.cfg"
+    if not config.is_file():
+        return []
+    text = config.read_text("utf-8-sig", errors="replace")
     home = re.search(r"^home *= *(.+)", text, re.MULTILINE)
     if home and re.search(r"(?im)^include-system-site-packages *= *true", text):
-        return _sites(Path(home[1].strip()).parent)
+        return _site_folders(Path(home[1].strip()).parent)
     return []
 
 
-def _installed_files(package: Package, root: Path) -> set[str]:
-    """Those of the package's installed release, which an installer would remove first."""
-    about, paths = package.metadata, []
-    if about and about.kind == "conda":
+def _import_path(root: Path) -> list[str]:
+    """The site-packages folders, first that of the environment's Python."""
+    python = f"python{python_release(root)}"
+    sites = sorted(_site_folders(root), key=lambda site: site.parent.name != python)
+    return [str(site) for site in sites + _base_site_folders(root)]
+
+
+def _cached_system_libraries() -> list[str]:
+    if not _LOADER_CACHE.is_file():
+        return []
+    paths = re.findall(rb"(?<=\0)/[ -~]+\.so[ -~]*", _LOADER_CACHE.read_bytes())
+    return [path.decode() for path in paths]
+
+
+def _files_of_installed_release(package: Package, root: Path) -> Iterator[Path]:
+    """An installer would remove these first."""
+    metadata = package.metadata
+    if metadata and metadata.kind == "conda":
         for record in root.glob("conda-meta/*.json"):
-            if record.stem.rsplit("-", 2)[0] == about.name:
+            if record.stem.rsplit("-", 2)[0] == metadata.name:
                 with contextlib.suppress(ValueError, KeyError, TypeError):
-                    paths += [root / name for name in json.loads(record.read_bytes())["files"]]
-    elif about and about.kind == "wheel":
-        for info in (info for site in _sites(root) for info in site.glob("*.dist-info")):
-            if canonicalize_name(info.name.partition("-")[0]) == about.name:
-                files = importlib.metadata.PathDistribution(info).files or ()
-                paths += [info.parent / file for file in files]
-    return set(map(os.path.normpath, paths))
+                    yield from [root / name for name in json.loads(record.read_bytes())["files"]]
+    elif metadata and metadata.kind == "wheel":
+        for site in _site_folders(root):
+            for dist_info in site.glob("*.dist-info"):
+                if canonicalize_name(dist_info.name.partition("-")[0]) == metadata.name:
+                    files = importlib.metadata.PathDistribution(dist_info).files or ()
+                    yield from (site / file for file in files)
 
 
 class Environment:
@@ -75,92 +103,126 @@ class Environment:
 
     def __init__(self, package: Package, root: Path | None) -> None:
         self.is_real = root is not None
-        self.root = str(root.resolve()) if root else _NOWHERE
+        self.root = _IMAGINARY_ROOT
         self.python: str | None = None  # the interpreter's real file
-        self.sites = [f"{self.root}/lib/python3/site-packages"]
-        self._cached: list[str] = []
-        self._replaced = _installed_files(package, Path(self.root)) if root else set()
+        self._sites: list[str] = []
+        self._system_libraries: list[str] = []
+        self._removed_files: set[str] = set()
         if root:
-            self._survey(Path(self.root))
+            root = root.resolve()
+            self.root = str(root)
+            if interpreter := _interpreter(root):
+                self.python = str(interpreter)
+            self._sites = _import_path(root)
+            self._system_libraries = _cached_system_libraries()
+            old_files = _files_of_installed_release(package, root)
+            self._removed_files = {os.path.normpath(path) for path in old_files}
+        if not self._sites:
+            self._sites = [f"{self.root}/lib/python3/site-packages"]
         # With no Python to say where libraries are, the environment is taken for a system's root.
         is_debian = package.metadata is not None and package.metadata.kind == "debian"
-        self._is_system = is_debian or not self.python
-        self.places = {name: self._place(package, name) for name in package.files}
-        self.names = {place: name for name, place in self.places.items()}
-        self._links = {self.places[name]: target for name, target in package.links.items()}
-        self._folders = {str(up) for place in self.names for up in PurePosixPath(place).parents}
-        self._read: dict[str, Linking | None] = dict.fromkeys(self.names)
-        self._read |= {self.places[binary.name]: binary.linking for binary in package.binaries}
+        self._is_system_root = is_debian or not self.python
 
-    def _survey(self, root: Path) -> None:
-        self.python = str(python) if (python := _python(root)) else None
-        own = f"python{python_release(root)}"
-        sites = sorted(_sites(root), key=lambda site: site.parent.name != own)
-        self.sites = list(map(str, sites + _base_sites(root))) or self.sites
-        if _SYSTEM_CACHE.is_file():
-            paths = re.findall(rb"(?<=\0)/[ -~]+\.so[ -~]*", _SYSTEM_CACHE.read_bytes())
-            self._cached = [path.decode() for path in paths]
+        # From each file's name in the package to its installed path, and back.
+        self.installed_paths = {name: self._destination(package, name) for name in package.files}
+        self.package_files = {path: name for name, path in self.installed_paths.items()}
+        self._package_links = {
+            self.installed_paths[name]: target for name, target in package.links.items()
+        }
+        self._package_folders = {
+            str(folder) for path in self.package_files for folder in PurePosixPath(path).parents
+        }
+        self._linking: dict[str, Linking | None] = dict.fromkeys(self.package_files)
+        for binary in package.binaries:
+            self._linking[self.installed_paths[binary.name]] = binary.linking
 
-    def _place(self, package: Package, name: str) -> str:
+    def _destination_in_wheel(self, name: str) -> str:
+        data = _WHEEL_DATA.fullmatch(name)
+        if not data:
+            return os.path.join(self._sites[0], name)
+        folders = {"data": self.root, "scripts": f"{self.root}/bin"}
+        return os.path.join(folders.get(data["scheme"], self._sites[0]), data["path"])
+
+    def _destination(self, package: Package, name: str) -> str:
         """Where a file is installed. A library or a folder with no metadata stays where it is."""
         if not package.metadata:
-            path = package.path.resolve()
-            return str(path if package.is_library else path / name)
-        site = self.sites[0]
+            source = package.path.resolve()
+            return str(source if package.is_library else source / name)
         if package.metadata.kind == "wheel":
-            scheme, rest = data.groups() if (data := _WHEEL_DATA.fullmatch(name)) else ("", name)
-            folder = {"data": self.root, "scripts": f"{self.root}/bin"}.get(scheme, site)
+            path = self._destination_in_wheel(name)
         elif name.startswith("site-packages/"):  # conda's place for what suits any Python
-            folder, rest = site, name.removeprefix("site-packages/")
+            path = os.path.join(self._sites[0], name.removeprefix("site-packages/"))
         else:
-            folder, rest = self.root, name
-        parent, _, last = os.path.join(folder, rest).rstrip("/").rpartition("/")
-        return os.path.normpath(f"{os.path.realpath(parent) if self.is_real else parent}/{last}")
+            path = os.path.join(self.root, name)
+        folder, _, file_name = path.rstrip("/").rpartition("/")
+        if self.is_real:
+            folder = os.path.realpath(folder)
+        return os.path.normpath(f"{folder}/{file_name}")
 
-    def expand(self, folder: str, path: str) -> str:
-        """An entry of the search path of the file at `path`."""
-        folder = _PLACEHOLDER.sub(lambda _: self.root, folder, count=1)
-        return re.sub(r"\$(ORIGIN\b|\{ORIGIN\})", lambda _: os.path.dirname(path), folder)
+    def expand(self, rpath_entry: str, owner: str) -> str:
+        """Fills in conda's prefix, and $ORIGIN for the file at `owner`."""
+        folder = _CONDA_PLACEHOLDER.sub(lambda _: self.root, rpath_entry, count=1)
+        return _ORIGIN.sub(lambda _: os.path.dirname(owner), folder)
 
     def system_paths(self, name: str, machine: str) -> list[str]:
         """Where the loader looks last: in its cache, and in the folders that it is built with."""
         if not self.is_real:
             return []
-        usual = [folder.format(machine) for folder in _SYSTEM_FOLDERS]
-        folders = [self.root + folder for folder in usual if self._is_system]
-        cached = [path for path in self._cached if path.endswith(f"/{name}")]
-        return [*(f"{f}/{name}" for f in folders), *cached, *(f"{f}/{name}" for f in usual)]
+        defaults = [f"{folder.format(machine=machine)}/{name}" for folder in _SYSTEM_FOLDERS]
+        cached = [path for path in self._system_libraries if path.endswith(f"/{name}")]
+        if self._is_system_root:
+            return [self.root + path for path in defaults] + cached + defaults
+        return cached + defaults
+
+    def _is_in_package(self, path: str) -> bool:
+        return path in self.package_files or path in self._package_folders
+
+    def _is_on_disk(self, path: str) -> bool:
+        """Whether the environment has it, and keeps it when the package is installed."""
+        return self.is_real and path not in self._removed_files and os.path.lexists(path)
+
+    def _link_target(self, path: str) -> str | None:
+        if self._is_in_package(path):
+            return self._package_links.get(path)
+        return os.readlink(path) if os.path.islink(path) else None
 
     def resolve(self, path: str) -> str | None:
         """The real file behind a path, through the links of the package and the environment."""
         if not path.startswith("/"):  # it depends on the user's working directory
             return None
-        done, waiting, followed = "/", path.split("/")[::-1], 0
-        while waiting and followed <= _MOST_LINKS:
-            here = os.path.normpath(os.path.join(done, waiting.pop()))
-            is_own = here in self.names or here in self._folders
-            if here in self._replaced and not is_own:
+        resolved = "/"
+        remaining = path.split("/")
+        links_followed = 0
+        while remaining:
+            current = os.path.normpath(os.path.join(resolved, remaining.pop(0)))
+            if not self._is_in_package(current) and not self._is_on_disk(current):
                 return None
-            if here in self._links or (not is_own and self.is_real and os.path.islink(here)):
-                target = self._links.get(here) or os.readlink(here)
-                done = "/" if target.startswith("/") else done
-                waiting += target.split("/")[::-1]
-                followed += 1
-            elif is_own or (self.is_real and os.path.exists(here)):
-                done = here
-            else:
+            target = self._link_target(current)
+            if target is None:
+                resolved = current
+                continue
+            links_followed += 1
+            if links_followed > _MAX_LINKS:
                 return None
-        return None if waiting else done
+            if target.startswith("/"):
+                resolved = "/"
+            remaining = target.split("/") + remaining
+        return resolved
 
-    def read(self, real: str) -> Linking | None:
-        if real not in self._read:
+    def read(self, real_path: str) -> Linking | None:
+        """None if there is no ELF file there."""
+        if real_path in self._linking:
+            return self._linking[real_path]
+        facts = None
+        if self.is_real and os.path.isfile(real_path):
             try:
-                is_there = self.is_real and os.path.isfile(real)
-                self._read[real] = linking.read(Path(real)) if is_there else None
+                facts = linking.read(Path(real_path))
             except ValueError as error:
-                raise InputError(f"{real}, in the environment, is damaged: {error}.") from None
-        return self._read[real]
+                raise InputError(f"{real_path}, in the environment, is damaged: {error}.") from None
+        self._linking[real_path] = facts
+        return facts
 
-    def in_sites(self, pattern: str) -> list[str]:
-        sites = map(Path, self.sites if self.is_real else ())
-        return [str(path) for site in sites for path in sorted(site.glob(pattern))]
+    def glob_site_packages(self, pattern: str) -> list[str]:
+        if not self.is_real:
+            return []
+        return [str(path) for site in self._sites for path in sorted(Path(site).glob(pattern))]

@@ -1,7 +1,11 @@
-"""What a rule gives."""
+"""What a rule yields, and two helpers for wording it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+_MAX_NAMES = 6
 
 
 @dataclass(frozen=True)
@@ -10,8 +14,8 @@ class Finding:
     evidence: str
     affects: str
     cure: str
-    severity: str = "error"
-    names: Sequence[str] = ()  # all the kernels or GPUs, of which the evidence may have some
+    severity: Severity = "error"
+    names: Sequence[str] = ()  # all the kernels or GPUs, of which the evidence may list only a few
 
 
 @dataclass(frozen=True)
@@ -23,5 +27,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
+def short_list(names: Sequence[str]) -> str:
+    text = ", ".join(names[:_MAX_NAMES])
+    if len(names) > _MAX_NAMES:
+        text += f" and {len(names) - _MAX_NAMES} more"
+    return text

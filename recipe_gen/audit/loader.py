@@ -10,81 +10,97 @@ from recipe_gen.audit.binaries.linking import Linking
 from recipe_gen.audit.environment import Environment
 
 
-class Way(enum.Enum):
-    """How a library was found."""
-
-    ON_PATH = enum.auto()
+class FoundBy(enum.Enum):
+    RPATH = enum.auto()  # or RUNPATH, or a path that names the file
     SYSTEM = enum.auto()  # only the system's folders have it
-    OFF_PATH = enum.auto()  # no search finds it, so it must have been loaded before
+    PRELOADING = enum.auto()  # no search finds it, so it must have been loaded before
 
 
 @dataclass(frozen=True, eq=False)
 class Loaded:
     path: str  # as it was found, which is what $ORIGIN goes by
-    real: str
+    real_path: str
     linking: Linking
     rpath: list[str]  # its own, and that of each file on the way to it
-    way: Way
-    needs: dict[str, "Loaded | None"] = field(default_factory=dict)
+    found_by: FoundBy
+    dependencies: dict[str, "Loaded | None"] = field(default_factory=dict)  # None if not found
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name, library in self.dependencies.items() if library is None]
 
 
 @dataclass(frozen=True)
 class Process:
-    """What is in memory. `spare` has, by name, the files that code could load by their paths."""
+    """What is in memory."""
 
     environment: Environment
-    spare: Mapping[str, Sequence[str]]
-    known: dict[str, Loaded] = field(default_factory=dict)  # by name and by real path
-    shared: list[Loaded] = field(default_factory=list)  # those whose symbols all others see
+    preloadable: Mapping[str, Sequence[str]]  # by name, the files that code could open by path
+    loaded: dict[str, Loaded] = field(default_factory=dict)  # by name and by real path
+    global_scope: list[Loaded] = field(default_factory=list)  # those whose symbols all others see
 
     def fork(self) -> "Process":
-        return Process(self.environment, self.spare, dict(self.known), list(self.shared))
+        loaded, global_scope = dict(self.loaded), list(self.global_scope)
+        return Process(self.environment, self.preloadable, loaded, global_scope)
 
     def open(self, path: str) -> list[Loaded]:
-        """Loads a file and all that it needs, breadth first. Gives them all, with it first."""
-        root = self._map(path, Way.ON_PATH, None)
-        found = [root] if root else []
-        for loaded in found:
-            for name in loaded.linking.needed:
-                if name not in loaded.needs:
-                    loaded.needs[name] = self.known.get(name) or self._search(name, loaded)
-                if (other := loaded.needs[name]) and other not in found:
-                    found.append(other)
-        return found
+        """Loads a file and all that it needs, breadth first. Returns them all, the file first."""
+        root = self._load(path, FoundBy.RPATH, needed_by=None)
+        if root is None:
+            return []
+        scope = [root]
+        for file in scope:  # which grows meanwhile
+            for name in file.linking.needed:
+                if name not in file.dependencies:
+                    file.dependencies[name] = self.loaded.get(name) or self._search(name, file)
+                library = file.dependencies[name]
+                if library and library not in scope:
+                    scope.append(library)
+        return scope
 
-    def _candidates(self, name: str, user: Loaded) -> Iterator[tuple[str, Way]]:
-        expand, runpath = self.environment.expand, user.linking.runpath
+    def _candidates(self, name: str, needed_by: Loaded) -> Iterator[tuple[str, FoundBy]]:
         if "/" in name:
-            yield expand(name, user.path), Way.ON_PATH
+            yield self.environment.expand(name, needed_by.path), FoundBy.RPATH
             return
         # A RUNPATH serves only the file that has it, and turns off every RPATH for that file.
-        for folder in [expand(folder, user.path) for folder in runpath] or user.rpath:
-            yield os.path.join(folder, name), Way.ON_PATH
-        for path in self.environment.system_paths(name, user.linking.machine):
-            yield path, Way.SYSTEM
-        for path in self.spare.get(name, ()):
-            yield path, Way.OFF_PATH
+        runpath = [self.environment.expand(f, needed_by.path) for f in needed_by.linking.runpath]
+        for folder in runpath or needed_by.rpath:
+            yield os.path.join(folder, name), FoundBy.RPATH
+        for path in self.environment.system_paths(name, needed_by.linking.machine):
+            yield path, FoundBy.SYSTEM
+        for path in self.preloadable.get(name, ()):
+            yield path, FoundBy.PRELOADING
 
-    def _search(self, name: str, user: Loaded) -> Loaded | None:
-        if libraries.is_the_drivers(name):
+    def _search(self, name: str, needed_by: Loaded) -> Loaded | None:
+        if libraries.is_driver(name):
             return None  # whether this machine has a driver must not matter
-        for path, way in self._candidates(name, user):
-            if loaded := self._map(path, way, user):
-                self.known[name] = loaded
-                return loaded
+        for path, found_by in self._candidates(name, needed_by):
+            if library := self._load(path, found_by, needed_by):
+                self.loaded[name] = library
+                return library
         return None
 
-    def _map(self, path: str, way: Way, user: Loaded | None) -> Loaded | None:
-        real = self.environment.resolve(path)
-        linking = self.environment.read(real) if real else None
-        if not (real and linking) or (user and linking.machine != user.linking.machine):
+    def _rpath(self, path: str, linking: Linking, needed_by: Loaded | None) -> list[str]:
+        folders = []
+        if not linking.runpath:
+            folders = [self.environment.expand(folder, path) for folder in linking.rpath]
+        if needed_by:
+            return folders + needed_by.rpath
+        if self.global_scope:  # the program comes first there, and dlopen inherits its RPATH
+            return folders + self.global_scope[0].rpath
+        return folders
+
+    def _load(self, path: str, found_by: FoundBy, needed_by: Loaded | None) -> Loaded | None:
+        """None if there is no such file, or if it is for another processor."""
+        real_path = self.environment.resolve(path)
+        if real_path is None:
             return None
-        if real not in self.known:
-            own = [] if linking.runpath else linking.rpath
-            above = user or next(iter(self.shared), None)  # the program, for what it opens
-            rpath = [self.environment.expand(folder, path) for folder in own]
-            loaded = Loaded(path, real, linking, rpath + (above.rpath if above else []), way)
-            self.known[real] = loaded
+        linking = self.environment.read(real_path)
+        if linking is None or (needed_by and linking.machine != needed_by.linking.machine):
+            return None
+        if real_path not in self.loaded:
+            file = Loaded(path, real_path, linking, self._rpath(path, linking, needed_by), found_by)
+            self.loaded[real_path] = file
             if linking.soname:
-                self.known.setdefault(linking.soname, loaded)
-        return self.known[real]
+                self.loaded.setdefault(linking.soname, file)
+        return self.loaded[real_path]

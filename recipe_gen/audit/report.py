@@ -1,261 +1,211 @@
-"""The report: one versioned record, which is also the JSON, and its two printed forms."""
+"""The report: one versioned record, whose fields are the keys of the audit's JSON."""
 
-import collections
+from __future__ import annotations
+
 import dataclasses
 import fnmatch
-import os
 import posixpath
-import re
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib import resources
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from recipe_gen.audit import coverage, rules
-from recipe_gen.audit.binaries.binary import Binary
-from recipe_gen.audit.binaries.elf import READS_AVX
-from recipe_gen.audit.binaries.facts import Package
-from recipe_gen.audit.binaries.gpu import Loose
-from recipe_gen.audit.finding import Finding, Unchecked, counted
-from recipe_gen.audit.promises import Promises, dispatched
+from recipe_gen.audit import gpus, rules
+from recipe_gen.audit.binaries.elf import CAN_READ_AVX
+from recipe_gen.audit.binaries.facts import CodeFile, Package
+from recipe_gen.audit.declared import dispatched_kernels
+from recipe_gen.audit.expectations import Expectations
+from recipe_gen.audit.finding import Finding, Severity
 from recipe_gen.urls import hide_credentials
 
 if TYPE_CHECKING:
     from recipe_gen.model.manifest import Waiver
 
 VERSION = 1
-Report = dict[str, Any]
 
 
-def _module(holder: Binary | Loose, gpus: list[str], excused: list[str]) -> dict[str, Any]:
-    units = holder.fatbins
-    cells = dict(
-        zip(map(coverage.name_of, gpus), coverage.of_binary(units, gpus, excused), strict=True)
-    )
-    return {
-        "file": holder.name,
-        "fatbins": len(units),
-        "kernels": len(frozenset().union(*(unit.kernels for unit in units))),
-        "targets": coverage.ordered({target for unit in units for target in unit.targets}),
-        "gpus": {name: {"runs": runs, "fatbins": count} for name, (runs, count) in cells.items()},
-    }
+@dataclass(frozen=True)
+class Examined:
+    packages: int
+    files: int
+    native_files: int
+    listed_files: int
 
 
-def _without_credentials(value: Any) -> Any:
+@dataclass(frozen=True)
+class GpuCell:
+    runs: str  # the label of the worst support in any fatbin
+    fatbins: int  # how many have only that
+
+
+@dataclass(frozen=True)
+class FileSummary:
+    file: str
+    fatbins: int
+    kernels: int
+    targets: list[str]
+    gpus: dict[str, GpuCell]  # by product name
+
+
+@dataclass(frozen=True)
+class ReportedFinding:
+    rule: str
+    file: str
+    evidence: str
+    affects: str
+    cure: str
+    severity: Severity
+    names: list[str]
+    waived: str | None  # the waiver's reason
+
+    @property
+    def status(self) -> str:
+        """error, warning or waived."""
+        return "waived" if self.waived else self.severity
+
+
+@dataclass(frozen=True)
+class Report:
+    package: str
+    ok: bool
+    examined: Examined
+    promised_targets: list[str]
+    modules: list[FileSummary]
+    loose_files: list[FileSummary]
+    findings: list[ReportedFinding]
+    not_checked: list[str]
+    packages: Mapping[str, Report] = field(default_factory=dict)  # for a folder: those in it
+
+    def as_json(self) -> dict[str, Any]:
+        record = dataclasses.asdict(dataclasses.replace(self, packages={}))
+        del record["packages"]
+        if self.packages:
+            parts = self.packages.items()
+            record["packages"] = [{"path": path, **part.as_json()} for path, part in parts]
+        return {"audit_version": VERSION, **record}
+
+
+def _waiver_reason(rule: str, file: str, waivers: Sequence[Waiver]) -> str | None:
+    for waiver in waivers:
+        if waiver.rule == rule and fnmatch.fnmatch(file, waiver.file):
+            return waiver.reason
+    return None
+
+
+def reported(rule: str, finding: Finding, waivers: Sequence[Waiver]) -> ReportedFinding:
     """Any text from a package may hold a URL: a search path, a requirement, a listed file."""
-    if isinstance(value, dict):
-        return {key: _without_credentials(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_credentials(item) for item in value]
-    return hide_credentials(value) if isinstance(value, str) else value
+    return ReportedFinding(
+        rule=rule,
+        file=hide_credentials(finding.file),
+        evidence=hide_credentials(finding.evidence),
+        affects=hide_credentials(finding.affects),
+        cure=hide_credentials(finding.cure),
+        severity=finding.severity,
+        names=[hide_credentials(name) for name in finding.names],
+        waived=_waiver_reason(rule, finding.file, waivers),
+    )
 
 
-def record(rule: str, finding: Finding, waivers: Sequence["Waiver"]) -> dict[str, Any]:
-    fitting = (w for w in waivers if w.rule == rule and fnmatch.fnmatch(finding.file, w.file))
-    reason = next((waiver.reason for waiver in fitting), None)
-    return {"rule": rule, **_without_credentials(dataclasses.asdict(finding)), "waived": reason}
+def is_ok(findings: Iterable[ReportedFinding]) -> bool:
+    return not any(finding.status == "error" for finding in findings)
 
 
-def is_ok(findings: Sequence[dict[str, Any]]) -> bool:
-    return not any(f["severity"] == "error" and not f["waived"] for f in findings)
-
-
-def _examined(package: Package) -> dict[str, int]:
-    return {
-        "packages": int(package.metadata is not None),
-        "files": sum(not name.endswith("/") for name in package.files),
-        "native_files": len(package.binaries),
-        "listed_files": len({path for each in package.file_lists for path in each.paths}),
+def _summarize(file: CodeFile, columns: list[str], dispatched: list[str]) -> FileSummary:
+    supports = gpus.worst_support(file.fatbins, columns, dispatched)
+    cells = {
+        gpus.product_name(gpu): GpuCell(support.label, count)
+        for gpu, (support, count) in zip(columns, supports, strict=True)
     }
+    return FileSummary(
+        file=file.name,
+        fatbins=len(file.fatbins),
+        kernels=len({kernel for fatbin in file.fatbins for kernel in fatbin.kernels}),
+        targets=gpus.sort_targets({target for fatbin in file.fatbins for target in fatbin.targets}),
+        gpus=cells,
+    )
 
 
-def build(package: Package, promises: Promises, waivers: Sequence["Waiver"]) -> Report:
-    results = list(rules.judge(package, promises))
-    findings = [record(rule, f, waivers) for rule, f in results if isinstance(f, Finding)]
-    left = [result.sentence for _, result in results if isinstance(result, Unchecked)]
-    if package.is_for_windows:
-        left = [sentence.removesuffix(" Pass --prefix.") for sentence in left]
-    units = [unit for holder in package.holders for unit in holder.fatbins]
-    findings.sort(key=lambda finding: (bool(finding["waived"]), finding["severity"]))
-    gpus = coverage.shown({target for unit in units for target in unit.images})
-    unchecked = {
-        "archs: none were promised. Pass --arch or --manifest.": units and not promises.targets,
-        "modules and functions: none were declared. Pass --manifest.": not promises.modules,
-        "pins: there is no package metadata.": not package.metadata,
-        "AVX: iced-x86 is not installed. Run `pip install iced-x86`.": not READS_AVX,
-    }
-    return {
-        "audit_version": VERSION,
-        "package": hide_credentials(package.title),
-        "ok": is_ok(findings),
-        "examined": _examined(package),
-        "promised_targets": promises.targets,
-        "modules": [
-            _module(binary, gpus, dispatched(promises.modules.matching(binary, package)))
-            for binary in package.binaries
-        ],
-        "loose_files": [_module(loose, gpus, []) for loose in package.loose],
-        "findings": findings,
-        "not_checked": [what for what, holds in unchecked.items() if holds]
-        + _without_credentials(left),
-    }
+def _examined(package: Package) -> Examined:
+    return Examined(
+        packages=1 if package.metadata else 0,
+        files=sum(not name.endswith("/") for name in package.files),
+        native_files=len(package.binaries),
+        listed_files=len({path for file_list in package.file_lists for path in file_list.paths}),
+    )
+
+
+def _not_checked(package: Package, expected: Expectations, from_rules: list[str]) -> list[str]:
+    sentences = []
+    if package.fatbins and not expected.targets:
+        sentences.append("archs: none were promised. Pass --arch or --manifest.")
+    if not expected.modules:
+        sentences.append("modules and functions: none were declared. Pass --manifest.")
+    if not package.metadata:
+        sentences.append("pins: there is no package metadata.")
+    if not CAN_READ_AVX:
+        sentences.append("AVX: iced-x86 is not installed. Run `pip install iced-x86`.")
+    if package.is_for_windows:  # for which --prefix does not work
+        from_rules = [sentence.removesuffix(" Pass --prefix.") for sentence in from_rules]
+    return sentences + [hide_credentials(sentence) for sentence in from_rules]
+
+
+def build(package: Package, expected: Expectations, waivers: Sequence[Waiver]) -> Report:
+    findings = []
+    unchecked = []
+    for rule, result in rules.apply_all(package, expected):
+        if isinstance(result, Finding):
+            findings.append(reported(rule, result, waivers))
+        else:
+            unchecked.append(result.sentence)
+    findings.sort(key=lambda finding: (bool(finding.waived), finding.severity))
+
+    columns = gpus.grid_columns({target for fatbin in package.fatbins for target in fatbin.images})
+    modules = []
+    for binary in package.binaries:
+        dispatched = dispatched_kernels(expected.modules.matching(binary, package))
+        modules.append(_summarize(binary, columns, dispatched))
+    return Report(
+        package=hide_credentials(package.title),
+        ok=is_ok(findings),
+        examined=_examined(package),
+        promised_targets=list(expected.targets),
+        modules=modules,
+        loose_files=[_summarize(code, columns, []) for code in package.loose_code],
+        findings=findings,
+        not_checked=_not_checked(package, expected, unchecked),
+    )
+
+
+def _under(folder: str, file: str) -> str:
+    return posixpath.normpath(f"{folder}/{file}")
 
 
 def combine(title: str, reports: Mapping[str, Report]) -> Report:
     """The report of a folder, from those of the packages in it, by their paths there."""
-
-    def gathered(key: str) -> list[dict[str, Any]]:
-        return [
-            entry | {"file": posixpath.normpath(f"{path}/{entry['file']}")}
-            for path, report in reports.items()
-            for entry in report[key]
-        ]
-
-    examined: collections.Counter[str] = collections.Counter()
-    for report in reports.values():
-        examined.update(report["examined"])
-    targets = (target for report in reports.values() for target in report["promised_targets"])
-    return {
-        "audit_version": VERSION,
-        "package": title,
-        "ok": all(report["ok"] for report in reports.values()),
-        "examined": dict(examined),
-        "promised_targets": list(dict.fromkeys(targets)),
-        "modules": gathered("modules"),
-        "loose_files": gathered("loose_files"),
-        "findings": gathered("findings"),
-        "not_checked": [
-            f"{path}: {sentence}"
-            for path, report in reports.items()
-            for sentence in report["not_checked"]
-        ],
-        "packages": [{"path": path, **report} for path, report in reports.items()],
-    }
-
-
-def _grid(report: Report) -> tuple[list[str], list[tuple[str, list[tuple[str, str]]]]]:
-    """The GPUs' names, and for each module with GPU code its name and (coverage, label) cells."""
-    modules = [m for m in report["modules"] + report["loose_files"] if m["fatbins"]]
-    shared = os.path.commonpath([os.path.dirname(m["file"]) for m in modules] or [""])
-    rows = []
-    for module in modules:
-        name = re.sub(
-            r"\.(cpython-[^/]*\.so|cp3[^/]*\.pyd)$",
-            "",
-            module["file"].removeprefix(shared).lstrip("/"),
-        )
-        cells = []
-        for cell in module["gpus"].values():
-            is_partial = cell["runs"] != coverage.NATIVE and cell["fatbins"] < module["fatbins"]
-            part = f" {cell['fatbins']}/{module['fatbins']}" if is_partial else ""
-            cells.append((cell["runs"], cell["runs"] + part))
-        rows.append((name, cells))
-    return list(modules[0]["gpus"]) if modules else [], rows
-
-
-def _scope(report: Report) -> str:
-    examined = report["examined"]
-    files = f"{counted(examined['files'], 'file')}, {examined['native_files']} of them native"
-    if examined["packages"]:
-        files = f"{counted(examined['packages'], 'package')} with {files}"
-    if examined["listed_files"]:
-        return f"Examined {files}, against a list of {examined['listed_files']}."
-    return f"Examined {files}."
-
-
-def _heading(report: Report) -> str:
-    return f"{report['path']}: {report['package']}" if "path" in report else report["package"]
-
-
-def _summary(report: Report) -> str:
-    kinds = ["waived" if f["waived"] else f["severity"] for f in report["findings"]]
-    counts = {kind: kinds.count(kind) for kind in ("error", "warning", "waived")}
-    parts = [counted(counts[kind], kind) for kind in ("error", "warning") if counts[kind]]
-    if counts["waived"]:
-        parts.append(f"{counts['waived']} waived")
-    with_code = sum(bool(module["fatbins"]) for module in report["modules"])
-    loose = ", and in loose files" if report["loose_files"] else ""
-    verdict = ", ".join(parts) or "No findings"
-    return f"GPU code in {with_code} of {len(report['modules'])} native files{loose}. {verdict}."
-
-
-def _holdings(report: Report) -> list[str]:
-    lists = collections.Counter(
-        " ".join(m["targets"]) for m in report["modules"] + report["loose_files"] if m["targets"]
+    targets: list[str] = []
+    modules: list[FileSummary] = []
+    loose_files: list[FileSummary] = []
+    findings: list[ReportedFinding] = []
+    not_checked: list[str] = []
+    for path, part in reports.items():
+        targets += part.promised_targets
+        modules += [dataclasses.replace(m, file=_under(path, m.file)) for m in part.modules]
+        loose_files += [dataclasses.replace(m, file=_under(path, m.file)) for m in part.loose_files]
+        findings += [dataclasses.replace(f, file=_under(path, f.file)) for f in part.findings]
+        not_checked += [f"{path}: {sentence}" for sentence in part.not_checked]
+    counts = [part.examined for part in reports.values()]
+    return Report(
+        package=title,
+        ok=is_ok(findings),
+        examined=Examined(
+            packages=sum(count.packages for count in counts),
+            files=sum(count.files for count in counts),
+            native_files=sum(count.native_files for count in counts),
+            listed_files=sum(count.listed_files for count in counts),
+        ),
+        promised_targets=list(dict.fromkeys(targets)),
+        modules=modules,
+        loose_files=loose_files,
+        findings=findings,
+        not_checked=not_checked,
+        packages=reports,
     )
-    return [f"Found in {count}: {targets}" for targets, count in lists.most_common()]
-
-
-def paragraph(finding: dict[str, Any]) -> Iterator[str]:
-    yield ""
-    kind = "waived" if finding["waived"] else finding["severity"]
-    yield f"{kind} [{finding['rule']}] {finding['file']}"
-    for key in ("waived",) if finding["waived"] else ("evidence", "affects", "cure"):
-        label = f"  {key.capitalize()}:".ljust(12)
-        yield from textwrap.wrap(
-            label + finding[key],
-            100,
-            subsequent_indent=" " * 12,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-
-
-def _lines(report: Report) -> Iterator[str]:
-    yield _heading(report)
-    if report["promised_targets"]:
-        yield f"Promised: {' '.join(report['promised_targets'])}"
-    yield from _holdings(report)
-    gpus, rows = _grid(report)
-    table = [["", *gpus], *([name, *(label for _, label in cells)] for name, cells in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    if rows:
-        yield ""
-        yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-    for finding in report["findings"]:
-        yield from paragraph(finding)
-    yield ""
-    yield from (f"Not checked: {what}" for what in report["not_checked"])
-    yield _scope(report)
-    yield _summary(report)
-
-
-def _folder_lines(report: Report) -> Iterator[str]:
-    for package in report["packages"]:
-        yield from _lines(package)
-        yield ""
-    yield f"All of {report['package']}:"
-    for package in report["packages"]:
-        yield f"  {'ok' if package['ok'] else 'FAILED':6} {package['path']}"
-    yield _scope(report)
-    yield _summary(report)
-
-
-def printable(lines: Iterable[str]) -> str:
-    """File names come from the package, so they may not steer the terminal."""
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
-
-
-def text(report: Report) -> str:
-    return printable(_folder_lines(report) if "packages" in report else _lines(report))
-
-
-def _page_fields(report: Report) -> dict[str, Any]:
-    gpus, rows = _grid(report)
-    return report | {
-        "heading": _heading(report),
-        "summary": f"{_scope(report)} {_summary(report)}",
-        "holdings": _holdings(report),
-        "gpus": gpus,
-        "rows": rows,
-    }
-
-
-def page(report: Report) -> str:
-    import jinja2
-
-    source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    parts = [_page_fields(package) for package in report.get("packages", [report])]
-    summary = f"{_scope(report)} {_summary(report)}"
-    return str(template.render(report, parts=parts, summary=summary))

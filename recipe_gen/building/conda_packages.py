@@ -14,8 +14,7 @@ import rattler
 from packaging.requirements import InvalidRequirement, Requirement
 from rattler.index import index_fs
 
-from recipe_gen.audit import promises, report
-from recipe_gen.audit.binaries import facts
+from recipe_gen.audit import pipeline, printing
 from recipe_gen.building import conda_builders, runtime_archive
 from recipe_gen.discovery import drafting
 from recipe_gen.errors import InputError
@@ -143,12 +142,9 @@ def _index(channel: Path) -> None:
 
 
 def _passes_audit(path: Path, plan: Plan) -> bool:
-    package = facts.read(path)
-    result = report.build(
-        package, promises.gather(package, None, None, None), plan.manifest.waivers
-    )
-    _say("", report.text(result))
-    return bool(result["ok"])
+    report = pipeline.audit_built_package(path, plan.manifest.waivers)
+    _say("", printing.text(report))
+    return report.ok
 
 
 def _open_project(request: Request) -> tuple[render.Project, str]:

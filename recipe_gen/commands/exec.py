@@ -7,7 +7,9 @@ from recipe_gen.errors import InputError
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    command = args.command
+    if command and command[0] == "--":
+        command = command[1:]
     if not command:
         raise InputError("no command was given. Put one after --, such as `-- pip wheel .`")
     request = runner.Request(

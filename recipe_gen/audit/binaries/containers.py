@@ -8,18 +8,41 @@ import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from debian import arfile
 from recipe_gen import limits
 from recipe_gen.errors import InputError
 
-ELF, PE = b"\x7fELF", b"MZ"
-# A name and its content: a link's is where it leads, and a folder has none.
-Member = tuple[str, IO[bytes] | str | None]
-_Listing = Iterator[tuple[Member, str, int]]
+ELF_MAGIC = b"\x7fELF"
+PE_MAGIC = b"MZ"
+_BLOCK = 2**20
+_DAMAGE_ERRORS = (
+    EOFError,
+    OSError,
+    ValueError,
+    NotImplementedError,
+    RuntimeError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    arfile.ArError,
+    zlib.error,
+    lzma.LZMAError,
+)
+
+
+class Member(NamedTuple):
+    """A file has `content`, a link has `link_target`, and a folder has neither."""
+
+    name: str
+    content: IO[bytes] | None = None
+    link_target: str | None = None
+
+
+# Each member with its name and size as they are stored, which `limits.checked` judges.
+_Listing = Generator[tuple[Member, str, int], None, None]
 
 
 @contextlib.contextmanager
@@ -44,102 +67,115 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".zst": _open_zstd,
     ".tar": contextlib.nullcontext,
 }
-_DAMAGE = (
-    *(EOFError, OSError, ValueError, NotImplementedError, RuntimeError),
-    *(tarfile.TarError, zipfile.BadZipFile, arfile.ArError),
-    *(zlib.error, lzma.LZMAError),
-)
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes] | str | None:
-    if member.issym():
-        return member.linkname
-    if member.islnk():  # a hard link names its file from the archive's root
-        return os.path.relpath(f"/{member.linkname}", os.path.dirname(f"/{member.name}"))
-    return tar.extractfile(member) if member.isfile() else None
+def _tar_member(tar: tarfile.TarFile, info: tarfile.TarInfo, prefix: str) -> Member:
+    name = prefix + info.name.removeprefix("./")
+    if info.issym():
+        return Member(name, link_target=info.linkname)
+    if info.islnk():  # a hard link names its file from the archive's root
+        target = os.path.relpath(f"/{info.linkname}", os.path.dirname(f"/{info.name}"))
+        return Member(name, link_target=target)
+    if info.isfile():
+        return Member(name, tar.extractfile(info))
+    return Member(name)
 
 
-def _tar(name: str, packed: Any, prefix: str = "") -> _Listing:
-    if not (decompress := _DECOMPRESSORS.get(Path(name).suffix.lower())):
+def _list_tar(name: str, packed: Any, prefix: str = "") -> _Listing:
+    decompress = _DECOMPRESSORS.get(Path(name).suffix.lower())
+    if not decompress:
         raise ValueError(f"{name[:80]!r} has an unknown compression")
     with (
         decompress(packed) as stream,
         tarfile.open(fileobj=stream, mode="r|", tarinfo=limits.TarMember) as tar,
     ):
-        for member in tar:
-            name = prefix + member.name.removeprefix("./")
-            yield (name, _content(tar, member)), member.name, member.size
+        for info in tar:
+            yield _tar_member(tar, info, prefix), info.name, info.size
         # tarfile takes a damaged header for the end. Reading on also checks the checksum.
-        if stream.read(2**20).strip(b"\0"):
+        if stream.read(_BLOCK).strip(b"\0"):
             raise ValueError("a file's header is damaged")
 
 
-def _zip(path: Path) -> _Listing:
+def _list_zip(path: Path) -> _Listing:
+    is_conda = path.suffix.lower() == ".conda"
     with zipfile.ZipFile(path) as archive:
-        listed = ((info, info.filename, info.file_size) for info in archive.infolist())
-        for info in list(limits.checked(path, listed)):
-            with archive.open(info) as data:
-                if path.suffix.lower() == ".conda" and info.filename.endswith(".tar.zst"):
-                    yield from _tar(info.filename, data)
+        index = ((info, info.filename, info.file_size) for info in archive.infolist())
+        for info in list(limits.checked(path, index)):
+            with archive.open(info) as content:
+                if is_conda and info.filename.endswith(".tar.zst"):
+                    yield from _list_tar(info.filename, content)
                 else:
-                    yield (info.filename, data), info.filename, info.file_size
-                while data.read(2**20):  # the checksum is checked at the end
+                    yield Member(info.filename, content), info.filename, info.file_size
+                while content.read(_BLOCK):  # the checksum is checked at the end
                     pass
 
 
-def _deb(path: Path) -> _Listing:
+def _list_deb(path: Path) -> _Listing:
     with path.open("rb") as file:
-        for data in arfile.ArFile(fileobj=file):
-            if data.name.startswith(("control.tar", "data.tar")):
-                prefix = "DEBIAN/" if data.name.startswith("control") else ""
-                yield from _tar(data.name, data, prefix)
-                if data.name.startswith("data"):
-                    return
+        for part in arfile.ArFile(fileobj=file):
+            if part.name.startswith("control.tar"):
+                yield from _list_tar(part.name, part, prefix="DEBIAN/")
+            elif part.name.startswith("data.tar"):
+                yield from _list_tar(part.name, part)
+                return
     raise ValueError("it has no data.tar")
 
 
-def _tarball(path: Path) -> _Listing:
+def _list_tarball(path: Path) -> _Listing:
     with path.open("rb") as packed:
-        yield from _tar(path.name, packed)
+        yield from _list_tar(path.name, packed)
 
 
-def _folder(path: Path) -> _Listing:
-    for parent, folders, names in os.walk(path):
+def _list_folder(path: Path) -> _Listing:
+    for parent, folders, files in os.walk(path):
         folders.sort()
-        names += [name for name in folders if Path(parent, name).is_symlink()]
-        for file in (Path(parent, name) for name in sorted(names)):
+        links_to_folders = [name for name in folders if Path(parent, name).is_symlink()]
+        for file_name in sorted(files + links_to_folders):
+            file = Path(parent, file_name)
             name = file.relative_to(path).as_posix()
-            if file.is_symlink() or not file.is_file():
-                yield (name, os.readlink(file) if file.is_symlink() else None), name, 0
-                continue
-            with file.open("rb") as data:
-                yield (name, data), name, file.stat().st_size
+            if file.is_symlink():
+                yield Member(name, link_target=os.readlink(file)), name, 0
+            elif file.is_file():
+                with file.open("rb") as content:
+                    yield Member(name, content), name, file.stat().st_size
+            else:
+                yield Member(name), name, 0
 
 
-def _library(path: Path) -> _Listing:
-    with path.open("rb") as data:
-        is_named = path.suffix.lower() in (".ptx", ".fatbin")
-        if not (data.read(len(ELF)).startswith((ELF, PE)) or is_named):
-            kinds = ", ".join(_READERS)
+def _list_library(path: Path) -> _Listing:
+    with path.open("rb") as content:
+        is_native = content.read(len(ELF_MAGIC)).startswith((ELF_MAGIC, PE_MAGIC))
+        if not is_native and path.suffix.lower() not in (".ptx", ".fatbin"):
+            kinds = ", ".join(_PACKAGE_READERS)
             raise InputError(f"{path} is not a folder, an ELF library, a DLL, or one of {kinds}.")
-        data.seek(0)
-        yield (path.name, data), path.name, path.stat().st_size
+        content.seek(0)
+        yield Member(path.name, content), path.name, path.stat().st_size
 
 
-_READERS = {".conda": _zip, ".tar.bz2": _tarball, ".whl": _zip, ".deb": _deb}
+_PACKAGE_READERS = {
+    ".conda": _list_zip,
+    ".tar.bz2": _list_tarball,
+    ".whl": _list_zip,
+    ".deb": _list_deb,
+}
 
 
-def _reader(path: Path) -> Callable[[Path], _Listing]:
-    by_name = (reader for end, reader in _READERS.items() if path.name.lower().endswith(end))
-    return _folder if path.is_dir() else next(by_name, _library)
+def _list(path: Path) -> _Listing:
+    if path.is_dir():
+        return _list_folder(path)
+    for suffix, reader in _PACKAGE_READERS.items():
+        if path.name.lower().endswith(suffix):
+            return reader(path)
+    return _list_library(path)
 
 
 def has_package_suffix(name: str) -> bool:
-    return name.lower().endswith(tuple(_READERS))
+    return name.lower().endswith(tuple(_PACKAGE_READERS))
 
 
 def is_library(path: Path) -> bool:
-    return _reader(path) is _library
+    """Whether it is one file with no package around it."""
+    return not path.is_dir() and not has_package_suffix(path.name)
 
 
 @contextlib.contextmanager
@@ -148,9 +184,9 @@ def members(path: Path) -> Iterator[Iterator[Member]]:
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"there is no file or folder {path}.")
     try:
-        with contextlib.closing(_reader(path)(path)) as listing:  # type: ignore[type-var]
+        with contextlib.closing(_list(path)) as listing:
             yield limits.checked(path, listing)
-    except _DAMAGE as error:
-        if isinstance(error, OSError) and error.errno:
+    except _DAMAGE_ERRORS as error:
+        if isinstance(error, OSError) and error.errno:  # the system's error, not the format's
             raise
         raise InputError(f"{path} is truncated or damaged: {error}. Fetch it again.") from None

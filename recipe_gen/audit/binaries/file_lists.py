@@ -23,17 +23,19 @@ class FileList(NamedTuple):
         return self.source.endswith("/RECORD")
 
 
-def _in_record(text: str, site: str) -> Iterator[str]:
+def _paths_in_record(text: str, site: str) -> Iterator[str]:
     """Without bytecode and scripts, which installers make, move and remove as they like."""
     for row in csv.reader(text.splitlines()):
-        path = posixpath.normpath(row[0].replace("\\", "/")) if row and row[0] else None
-        if path and "__pycache__/" not in path and not path.startswith(("../", "/")):
+        if not row or not row[0]:
+            continue
+        path = posixpath.normpath(row[0].replace("\\", "/"))
+        if "__pycache__/" not in path and not path.startswith(("../", "/")):
             yield site + path
 
 
 def _paths(name: str, text: str) -> list[str]:
     if record := _RECORD.fullmatch(name):
-        return list(_in_record(text, record["site"]))
+        return list(_paths_in_record(text, record["site"]))
     if name == "info/paths.json":
         entries = json.loads(text)["paths"]
         return [str(entry["_path"]) for entry in entries if entry.get("path_type") != "directory"]

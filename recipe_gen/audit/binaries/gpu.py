@@ -9,50 +9,67 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from recipe_gen.audit.binaries import linking
-from recipe_gen.runtime.archs import is_ptx
-from recipe_gen.runtime.gpucode import bundle, fatbin, kernels, units
-from recipe_gen.runtime.gpucode.kernels import Image
-from recipe_gen.runtime.gpucode.units import Unit
+from recipe_gen.runtime.archs import Arch, is_ptx
+from recipe_gen.runtime.gpucode import bundle, fatbin, kernels, library
+from recipe_gen.runtime.gpucode.kernels import Emptiness, Image
+from recipe_gen.runtime.gpucode.library import Fatbin
 from recipe_gen.runtime.toolchain.context import OWN_ARCHS
 
-LOOSE = re.compile(r"(?is).*\.(cubin|ptx|fatbin|hsaco|co)")
-_MAX_LOOSE = 2**28  # bytes of a cubin or PTX file that are read
+LOOSE_FILES = re.compile(r"(?is).*\.(cubin|ptx|fatbin|hsaco|co)")
+STATIC_LIBRARY_MAGIC = b"!<arch>\n"
+_MAX_LOOSE_SIZE = 2**28  # bytes of a cubin or PTX file that are read
 _BLOCK = 2**20
-STATIC_LIBRARY = b"!<arch>\n"
-_MEMBER_HEADER, _MEMBER_SIZE = 60, slice(48, 58)  # its length, and where it has the size
+_GPU_SECTION_NAME = re.compile(rb"\.(nv|hip)_fatbin\0|__nv_relfatbin\0")
+_MEMBER_HEADER_SIZE = 60
+_MEMBER_SIZE_FIELD = slice(48, 58)
 
 
-class Loose(NamedTuple):
+class LooseCode(NamedTuple):
+    """GPU code outside shared libraries and programs."""
+
     name: str  # a file, or a pattern for several
-    fatbins: list[Unit]
+    fatbins: list[Fatbin]
 
 
-def in_library(path: Path) -> list[Unit]:
-    return units.read(path) + [Unit(dict.fromkeys(archs)) for archs in bundle.bundles(path)]
+def nvidia_targets(text: str) -> list[str]:
+    """The words in the text that are spelt as a fatbin's targets: sm_90a, compute_90."""
+    targets = []
+    for word in text.split():
+        try:
+            code = Arch.named(word).code
+        except ValueError:
+            continue
+        if word in (f"sm_{code}", f"compute_{code}"):
+            targets.append(word)
+    return targets
 
 
-def own_archs(path: Path) -> list[frozenset[str]]:
+def in_library(path: Path) -> list[Fatbin]:
+    for_nvidia = library.read_fatbins(path)
+    for_amd = [Fatbin.from_targets(archs) for archs in bundle.bundles(path)]
+    return for_nvidia + for_amd
+
+
+def unforced_targets(path: Path) -> list[frozenset[str]]:
     """The targets of each source file that the forced toolchain had to leave to its own flags."""
     with path.open("rb") as file:
         start, end = dict(fatbin.sections(file)).get(b".comment", (0, 0))
         file.seek(start)
-        comment = file.read(min(end - start, _BLOCK)).decode(errors="replace")
-    lists = re.findall(rf"{OWN_ARCHS}((?: (?:sm|compute)_\d{{2,3}}[af]?)+)", comment)
-    return [frozenset(text.split()) for text in lists]
+        comments = file.read(min(end - start, _BLOCK)).decode(errors="replace")
+    target_lists = map(nvidia_targets, re.findall(rf"{OWN_ARCHS}( [\w ]+)", comments))
+    return [frozenset(targets) for targets in target_lists if targets]
 
 
-def has_own_archs(path: Path) -> bool:
-    """Whether there is any such source file in it. This also reads a static library."""
+def has_unforced_files(path: Path) -> bool:
+    """Whether it has any such source file. This also reads a static library."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(OWN_ARCHS.encode()) >= 0
 
 
-def _is_in_archive(data: IO[bytes]) -> bool:
-    """Whether a static library has any GPU code."""
+def _names_a_gpu_section(file: IO[bytes]) -> bool:
     tail = b""
-    while block := data.read(_BLOCK):
-        if re.search(rb"\.(nv|hip)_fatbin\0|__nv_relfatbin\0", tail + block):
+    while block := file.read(_BLOCK):
+        if _GPU_SECTION_NAME.search(tail + block):
             return True
         tail = block[-16:]
     return False
@@ -60,75 +77,92 @@ def _is_in_archive(data: IO[bytes]) -> bool:
 
 def _archive_members(file: IO[bytes]) -> Iterator[bytes]:
     """python-debian's reader of this format refuses the table of long names that GNU ar writes."""
-    file.seek(len(STATIC_LIBRARY))
-    while header := file.read(_MEMBER_HEADER):
-        size = int(header[_MEMBER_SIZE])
+    file.seek(len(STATIC_LIBRARY_MAGIC))
+    while header := file.read(_MEMBER_HEADER_SIZE):
+        size = int(header[_MEMBER_SIZE_FIELD])
         content = file.read(max(size, 0))
         if len(content) != size:
             raise ValueError("a member ends past the end of the file")
         yield content
-        file.read(size % 2)  # members start at even places
+        file.read(size % 2)  # members start at even offsets
 
 
-def in_static_library(path: Path) -> list[Unit]:
-    found: list[Unit] = []
+def in_static_library(path: Path) -> list[Fatbin]:
+    fatbins: list[Fatbin] = []
     with path.open("rb") as file, tempfile.TemporaryDirectory() as scratch:
-        if file.read(len(STATIC_LIBRARY)) != STATIC_LIBRARY or not _is_in_archive(file):
+        is_archive = file.read(len(STATIC_LIBRARY_MAGIC)) == STATIC_LIBRARY_MAGIC
+        if not is_archive or not _names_a_gpu_section(file):
             return []
         member_path = Path(scratch, "member.o")
         for content in _archive_members(file):
-            if content.startswith(linking.MAGIC):
+            if content.startswith(fatbin.ELF64_MAGIC):
                 member_path.write_bytes(content)
-                found += in_library(member_path)
-    return found
+                fatbins += in_library(member_path)
+    return fatbins
 
 
-def in_loose_file(path: Path) -> list[Unit] | None:
+def in_loose_file(path: Path) -> list[Fatbin] | None:
     """None if it cannot be read."""
+    size = path.stat().st_size
     with path.open("rb") as file:
         if file.read(len(fatbin.MAGIC)) == fatbin.MAGIC:
-            found = units.unpacked(file, 0, path.stat().st_size)
-            return [Unit(images, units.names_in(images.values())) for images in found]
-        file.seek(0)
-        code = file.read(_MAX_LOOSE + 1)
-    target = kernels.target_of(code) if len(code) <= _MAX_LOOSE else None
-    if not (target and (image := kernels.image(code, is_ptx(target)))):
+            return [Fatbin.from_images(images) for images in library.read_images(file, 0, size)]
+    if size > _MAX_LOOSE_SIZE:
         return None
-    return [Unit({target: image}, image.kernels)]
+    code = path.read_bytes()
+    target = kernels.target_of(code)
+    if not target:
+        return None
+    image = kernels.image(code, is_ptx(target))
+    return [Fatbin.from_images({target: image})] if image else None
 
 
-def _pooled(files: Iterable[Unit]) -> list[Unit]:
-    """A program picks one of k_sm80.cubin and k_sm90.cubin, so a kernel has the targets of both."""
-    states: dict[str, dict[str, str | None]] = collections.defaultdict(dict)
-    for target, image in (item for unit in files for item in unit.images.items()):
-        for kernel in image.kernels if image else ():
-            if image and states[kernel].get(target, "is new"):
-                states[kernel][target] = image.empty.get(kernel)
-    alike = collections.defaultdict(list)
+def _kernel_states(files: Iterable[Fatbin]) -> dict[str, dict[str, Emptiness | None]]:
+    """By kernel and target: how it is empty, or None if it works in any of the files."""
+    states: dict[str, dict[str, Emptiness | None]] = collections.defaultdict(dict)
+    for file in files:
+        for target, image in file.images.items():
+            if image is None:
+                continue
+            for kernel in image.kernels:
+                works_already = target in states[kernel] and states[kernel][target] is None
+                if not works_already:
+                    states[kernel][target] = image.empty.get(kernel)
+    return states
+
+
+def _merge(files: Iterable[Fatbin]) -> list[Fatbin]:
+    """A program picks one of k_sm80.cubin and k_sm90.cubin, so a kernel has the targets of both.
+
+    The kernels that have the same targets make one fatbin.
+    """
+    states = _kernel_states(files)
+    kernels_by_targets = collections.defaultdict(list)
     for kernel, by_target in states.items():
-        alike[frozenset(by_target)].append(kernel)
+        kernels_by_targets[frozenset(by_target)].append(kernel)
+    merged = []
+    for targets, names in kernels_by_targets.items():
+        images = {}
+        for target in targets:
+            empty = {name: state for name in names if (state := states[name][target])}
+            images[target] = Image(frozenset(names), empty)
+        merged.append(Fatbin.from_images(images))
+    return merged
 
-    def image_of(names: list[str], target: str) -> Image:
-        return Image(frozenset(names), {n: kind for n in names if (kind := states[n][target])})
 
-    return [
-        Unit({target: image_of(names, target) for target in targets}, frozenset(names))
-        for targets, names in alike.items()
-    ]
-
-
-def loose(files: Mapping[str, list[Unit]]) -> list[Loose]:
-    """Files for one target each count together, and each other fatbin alone."""
-    with_code = {
-        n: own for n, found in files.items() if (own := list(filter(units.has_code, found)))
-    }
-    single = {
-        name: found[0]
-        for name, found in with_code.items()
-        if len(found) == len(found[0].images) == 1 and found[0].kernels
-    }
-    others = [Loose(name, found) for name, found in with_code.items() if name not in single]
-    if not single:
+def group_loose_files(files: Mapping[str, list[Fatbin]]) -> list[LooseCode]:
+    """The files that have one target each count together, and every other file alone."""
+    single_target: dict[str, Fatbin] = {}
+    others = []
+    for name, all_fatbins in files.items():
+        fatbins = [code for code in all_fatbins if code.has_code]
+        if len(fatbins) == 1 and len(fatbins[0].images) == 1 and fatbins[0].kernels:
+            single_target[name] = fatbins[0]
+        elif fatbins:
+            others.append(LooseCode(name, fatbins))
+    if not single_target:
         return others
-    name = os.path.join(os.path.commonpath(single), "*") if len(single) > 1 else next(iter(single))
-    return [Loose(name, _pooled(single.values())), *others]
+    name = os.path.commonpath(single_target)
+    if len(single_target) > 1:
+        name = os.path.join(name, "*")
+    return [LooseCode(name, _merge(single_target.values())), *others]

@@ -1,16 +1,18 @@
-"""What a package says about itself, in conda's, a wheel's or Debian's words."""
+"""What a package says about itself, in conda's, a wheel's or Debian's metadata."""
 
+import contextlib
 import email
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+from packaging.tags import Tag, parse_tag
 from packaging.utils import canonicalize_name
 
-from recipe_gen.audit.binaries import needs
-from recipe_gen.audit.binaries.needs import Need
+from recipe_gen.audit.binaries import dependencies
+from recipe_gen.audit.binaries.dependencies import Dependency
 from recipe_gen.files.output import MARK
 
 FILES = re.compile(
@@ -18,11 +20,16 @@ FILES = re.compile(
     r"|share/recipe-gen/[^/]+\.archs"
     r"|[^/]+\.dist-info/(METADATA|WHEEL)|DEBIAN/control"
 )
-_GPU_NEEDS = re.compile(
+ABI3 = "abi3"
+ANY_PYTHON = "every Python 3"
+Dependencies = Mapping[str, list[Dependency]]  # by name
+
+_GPU_LABEL = re.compile(r"(?<![a-z])(cuda|cu\d\d|rocm)")
+_GPU_RUNTIMES = re.compile(
     r"__cuda|cuda-version|cudatoolkit|(cuda-|lib)cudart.*|nvidia-cuda-runtime.*|libamdhip64.*"
 )
-# As conda, wheels and Debian end a platform's name.
-_MACHINES = {
+# The platforms of each processor, as conda, wheels and Debian name them.
+_PLATFORMS = {
     "x86_64": r"linux-64|.*linux.*_x86_64|amd64",
     "aarch64": r".*linux.*aarch64|arm64",
     "ppc64le": r".*linux.*ppc64le|ppc64el",
@@ -30,109 +37,102 @@ _MACHINES = {
     "win-aarch64": r"win.arm64",
 }
 _OLD_MANYLINUX = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
-ABI3 = "abi3"
-ANY_PYTHON = "every Python 3"
-Needs = Mapping[str, list[Need]]  # by name
-Floor = tuple[tuple[int, int], str]  # a release of glibc, and the words that promise it
 
 
-@dataclass(frozen=True)
+class GlibcFloor(NamedTuple):
+    """The oldest glibc that a package may be installed with."""
+
+    release: tuple[int, int]
+    source: str  # for messages, such as "its tag manylinux_2_28_x86_64"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Metadata:
-    kind: str  # conda, wheel or debian
+    kind: Literal["conda", "wheel", "debian"]
+    name: str
+    version: str
     title: str
-    depends: Needs
-    gpu_claim: str | None  # the words in which it claims GPU code
-    cuda: str | None = None  # the CUDA version that it was built with, or "None"
-    expected: Mapping[str, Any] = field(default_factory=dict)  # the data of its recipe's op test
-    is_split: bool = False  # one package for each backend, which its name and needs give away
-    extras: Needs = field(default_factory=dict)  # what a wheel installs only on request
-    machines: frozenset[str] = frozenset()  # the processors that it is for, if it says
-    glibc: Floor | None = None  # the oldest that it may be installed with
-    python: str = (
-        ""  # the one Python that it is for, like 3.12 or 3.13t, or else ABI3 or ANY_PYTHON
-    )
-    name: str = ""
-    version: str = ""
-    is_pure: bool = False  # it says that it installs on every platform
-    has_abi_tag: bool = False  # a wheel whose tag says that it holds extension modules
-    # Only of conda packages:
+    depends: Dependencies
+    machines: frozenset[str]  # the processors that it is for, if it says
+    is_pure: bool  # it says that it installs on every platform
+    glibc: GlibcFloor | None
+    gpu_claim: str | None  # what in it says that it holds GPU code, worded for messages
+    python: str = ""  # the one Python that it is for, like 3.12 or 3.13t, or ABI3 or ANY_PYTHON
+
+    # Only wheels have these.
+    extras: Dependencies = field(default_factory=dict)  # what is installed only on request
+    has_abi_tag: bool = False  # its tag says that it holds extension modules
+    claims_gpu_only_by_name: bool = False  # by the word "cuda" in the project's name
+
+    # Only conda packages have these.
     platform: str = ""
+    cuda: str | None = None  # the CUDA version that it was built with, or "None"
     is_for_jetson: bool = False
-    recorded: str = ""  # the targets that its build wrote into it
+    recorded_targets: str = ""  # the arch list that its build wrote into it
+    op_test: Mapping[str, Any] = field(default_factory=dict)  # from its recipe's runtime.json
 
     @property
     def is_for_windows(self) -> bool:
         return any(machine.startswith("win-") for machine in self.machines)
 
 
-def _by_name(listed: Iterable[Need]) -> dict[str, list[Need]]:
-    found: dict[str, list[Need]] = {}
-    for need in listed:
-        found.setdefault(need.name, []).append(need)
-    return found
+def _by_name(entries: Iterable[Dependency]) -> dict[str, list[Dependency]]:
+    groups: dict[str, list[Dependency]] = {}
+    for dependency in entries:
+        groups.setdefault(dependency.name, []).append(dependency)
+    return groups
 
 
-def _machines(*platforms: str) -> frozenset[str]:
-    return frozenset(
-        machine
-        for machine, pattern in _MACHINES.items()
-        if any(re.fullmatch(pattern, platform) for platform in platforms)
-    )
+def _machines(platforms: Collection[str]) -> frozenset[str]:
+    machines = set()
+    for machine, pattern in _PLATFORMS.items():
+        if any(re.fullmatch(pattern, platform) for platform in platforms):
+            machines.add(machine)
+    return frozenset(machines)
 
 
-def _needed_glibc(depends: Needs, name: str) -> Floor | None:
-    oldest = min(needs.series(depends.get(name, [])), default=(0, 0))
-    return (oldest, f"its need of {name}") if oldest >= (2, 0) else None
+def _glibc_from_dependency(depends: Dependencies, name: str) -> GlibcFloor | None:
+    oldest = min(dependencies.minor_releases(depends.get(name, [])), default=(0, 0))
+    return GlibcFloor(oldest, f"its need of {name}") if oldest >= (2, 0) else None
 
 
-def _tagged_glibc(platform: str) -> Floor | None:
-    named = re.match(r"manylinux_(\d+)_(\d+)_", platform)
-    old = _OLD_MANYLINUX.get(platform.partition("_")[0])
-    release = (int(named[1]), int(named[2])) if named else old
-    return (release, f"its tag {platform}") if release else None
+def _glibc_from_tag(platform: str) -> GlibcFloor | None:
+    source = f"its tag {platform}"
+    if match := re.match(r"manylinux_(\d+)_(\d+)_", platform):
+        return GlibcFloor((int(match[1]), int(match[2])), source)
+    if release := _OLD_MANYLINUX.get(platform.partition("_")[0]):
+        return GlibcFloor(release, source)
+    return None
 
 
-def _python(abis: Iterable[str]) -> str:
-    """From tags like cp312, cp313t and abi3."""
-    found = {re.sub(r"^(?:\*_)?cp3(\d+t?)m?$", r"3.\1", abi) for abi in abis}
-    return found.pop() if len(found) == 1 and re.match(r"3\.|abi3$", min(found)) else ""
+def _python_from_abis(abis: Iterable[str]) -> str:
+    """3.12 from cp312, 3.13t from *_cp313t, or ABI3. Empty unless they all name the same."""
+    pythons = {re.sub(r"^(?:\*_)?cp3(\d+t?)m?$", r"3.\1", abi) for abi in abis}
+    if len(pythons) != 1:
+        return ""
+    python = pythons.pop()
+    return python if python.startswith("3.") or python == ABI3 else ""
 
 
-def _only_python(requirements: list[Need]) -> str:
+def _python_from_dependency(entries: list[Dependency]) -> str:
     """Like 3.12, if they admit no other."""
-    admitted = needs.series(requirements)
-    return "{}.{}".format(*admitted[0]) if len(admitted) == 1 else ""
+    releases = dependencies.minor_releases(entries)
+    if len(releases) != 1:
+        return ""
+    major, minor = releases[0]
+    return f"{major}.{minor}"
 
 
-def _conda_python(index: Mapping[str, Any], depends: Needs) -> str:
-    pinned = _python(need.build for need in depends.get("python_abi", []))
-    pinned = pinned or _only_python(depends.get("python", []))
-    if pinned:
-        return pinned
-    # CEP 20: an abi3 package is `noarch: python`, in a platform's subdir.
-    if index.get("noarch") == "python" or "_python_abi3_support" in depends:
-        return ANY_PYTHON if index.get("subdir") == "noarch" else ABI3
-    return ""
-
-
-def _wheel_python(tags: list[str], requires_python: str) -> str:
-    """From tags like cp312-cp312-linux_x86_64."""
-    parts = [tag.strip().split("-") for tag in tags if tag.count("-") == 2]
-    if {abi for _, abi, _ in parts} != {"none"}:
-        return _python(abi for _, abi, _ in parts)
-    interpreters = [name for names, _, _ in parts for name in names.split(".")]
-    if "py3" not in interpreters:
-        return _python(interpreters)
-    return _only_python([Need("python", requires_python)]) or ANY_PYTHON
-
-
-def _claim(label: str, depends: Needs) -> str | None:
-    if re.search(r"(?<![a-z])(cuda|cu\d\d|rocm)", label):
+def _gpu_claim(label: str, depends: Dependencies) -> str | None:
+    if _GPU_LABEL.search(label):
         return f'its name, "{label}"'
-    return next((f"its need of {name}" for name in depends if _GPU_NEEDS.fullmatch(name)), None)
+    for name in depends:
+        if _GPU_RUNTIMES.fullmatch(name):
+            return f"its need of {name}"
+    return None
 
 
-def _op_test_expectations(texts: Mapping[str, str]) -> Any:
+def _op_test_table(texts: Mapping[str, str]) -> Any:
     """What the recipe's op test requires, if recipe-gen rendered the recipe."""
     for name, text in texts.items():
         if name.endswith("/runtime.json") and MARK in text:
@@ -142,92 +142,152 @@ def _op_test_expectations(texts: Mapping[str, str]) -> Any:
     return {}
 
 
+def _conda_dependencies(index: Mapping[str, Any]) -> Dependencies:
+    """`constrains` counts only where it narrows something that is required."""
+    depends = _by_name(map(dependencies.from_conda, index.get("depends", [])))
+    for constraint in map(dependencies.from_conda, index.get("constrains") or []):
+        if constraint.name in depends:
+            depends[constraint.name].append(constraint)
+    return depends
+
+
+def _conda_python(index: Mapping[str, Any], depends: Dependencies) -> str:
+    if python := _python_from_abis(entry.build for entry in depends.get("python_abi", [])):
+        return python
+    if python := _python_from_dependency(depends.get("python", [])):
+        return python
+    # CEP 20: an abi3 package is `noarch: python`, in a platform's subdir.
+    if index.get("noarch") == "python" or "_python_abi3_support" in depends:
+        return ANY_PYTHON if index.get("subdir") == "noarch" else ABI3
+    return ""
+
+
 def _conda(texts: Mapping[str, str]) -> Metadata:
     index = json.loads(texts["info/index.json"])
-    depends = _by_name(map(needs.of_conda, index.get("depends", [])))
-    for limit in map(needs.of_conda, index.get("constrains") or []):
-        if limit.name in depends:
-            depends[limit.name].append(limit)
-    title = f"{index['name']} {index['version']} {index['build']}"
+    depends = _conda_dependencies(index)
+    platform = str(index.get("subdir", ""))
     cuda = json.loads(texts.get("info/hash_input.json", "{}")).get("cuda_compiler_version")
-    claim = f"its variant, CUDA {cuda}" if cuda not in (None, "None") else None
-    claim = claim or _claim(index["build"], depends)
+    if cuda in (None, "None"):
+        gpu_claim = _gpu_claim(index["build"], depends)
+    else:
+        gpu_claim = f"its variant, CUDA {cuda}"
+    records = [text for name, text in texts.items() if name.endswith(".archs")]
     return Metadata(
-        "conda",
-        title,
-        depends,
-        claim,
-        cuda and str(cuda),
-        _op_test_expectations(texts),
-        machines=_machines(str(index.get("subdir", ""))),
-        glibc=_needed_glibc(depends, "__glibc"),
-        python=_conda_python(index, depends),
+        kind="conda",
         name=index["name"],
         version=str(index["version"]),
-        is_pure=index.get("subdir") == "noarch",
-        platform=str(index.get("subdir", "")),
-        is_for_jetson=any("tegra" in need.build for need in depends.get("arm-variant", [])),
-        recorded=next((text for name, text in texts.items() if name.endswith(".archs")), ""),
+        title=f"{index['name']} {index['version']} {index['build']}",
+        depends=depends,
+        machines=_machines([platform]),
+        is_pure=platform == "noarch",
+        glibc=_glibc_from_dependency(depends, "__glibc"),
+        gpu_claim=gpu_claim,
+        python=_conda_python(index, depends),
+        platform=platform,
+        cuda=str(cuda) if cuda else None,
+        is_for_jetson=any("tegra" in entry.build for entry in depends.get("arm-variant", [])),
+        recorded_targets=records[0] if records else "",
+        op_test=_op_test_table(texts),
     )
 
 
-def _wheel(texts: Mapping[str, str], folder: str, file_name: str) -> Metadata:
-    fields = email.message_from_string(texts[folder + "METADATA"])
-    # Installers go by the file's name, and other tools by WHEEL, so both are promises.
-    written = email.message_from_string(texts.get(folder + "WHEEL", "")).get_all("Tag", [])
-    named = re.findall(r"-([^-]+-[^-]+-[^-]+)\.whl$", file_name)
-    platforms = [p for tag in named + written for p in tag.strip().split("-")[-1].split(".")]
-    machines = _machines(*platforms)
-    python = _wheel_python(named or written, fields.get("Requires-Python", ""))
+def _parse_tags(texts: Iterable[str]) -> set[Tag]:
+    tags: set[Tag] = set()
+    for text in texts:
+        with contextlib.suppress(ValueError):  # a malformed tag says nothing
+            tags |= parse_tag(text.strip())
+    return tags
+
+
+def _wheel_python(tags: set[Tag], requires_python: str) -> str:
+    abis = {tag.abi for tag in tags}
+    if abis != {"none"}:
+        return _python_from_abis(abis)
+    interpreters = {tag.interpreter for tag in tags}
+    if "py3" not in interpreters:
+        return _python_from_abis(interpreters)
+    return _python_from_dependency([Dependency("python", requires_python)]) or ANY_PYTHON
+
+
+def _wheel_dependencies(
+    lines: list[str], machines: frozenset[str], python: str
+) -> list[Dependency]:
+    """Those whose markers can hold where the wheel installs."""
     machine = min(machines) if len(machines) == 1 else ""
     release = "" if python in (ABI3, ANY_PYTHON) else python.rstrip("t")
-    lines = fields.get_all("Requires-Dist", [])
-    listed = [need for line in lines if (need := needs.of_wheel(line, machine, release))]
-    depends = _by_name(need for need in listed if not need.is_optional)
+    entries = (dependencies.from_wheel(line, machine, release) for line in lines)
+    return [entry for entry in entries if entry]
+
+
+def _claims_gpu_only_by_name(name: str, version: str, depends: Dependencies) -> bool:
+    """True for cuda-bindings. A release, as in cupy-cuda12x or 1.0+cu128, marks a GPU build."""
+    words = name.split("-")
+    rest = "-".join(word for word in words if word != "cuda")
+    return "cuda" in words and not _gpu_claim(f"{rest} {version}", depends)
+
+
+def _wheel(texts: Mapping[str, str], dist_info: str, file_name: str) -> Metadata:
+    fields = email.message_from_string(texts[f"{dist_info}/METADATA"])
+    wheel_fields = email.message_from_string(texts.get(f"{dist_info}/WHEEL", ""))
+    # Installers go by the file's name, and other tools by WHEEL, so the platforms of both count.
+    name_tags = _parse_tags(re.findall(r"-([^-]+-[^-]+-[^-]+)\.whl$", file_name))
+    wheel_tags = _parse_tags(wheel_fields.get_all("Tag", []))
+    platforms = {tag.platform for tag in name_tags | wheel_tags}
+    tags = name_tags or wheel_tags
+
+    machines = _machines(platforms)
+    python = _wheel_python(tags, fields.get("Requires-Python", ""))
+    entries = _wheel_dependencies(fields.get_all("Requires-Dist", []), machines, python)
+    depends = _by_name(entry for entry in entries if not entry.is_optional)
+    name, version = canonicalize_name(fields.get("Name", "")), fields.get("Version", "")
     title = f"{fields['Name']} {fields['Version']}"
     return Metadata(
-        "wheel",
-        title,
-        depends,
-        _claim(title, depends),
-        extras=_by_name(need for need in listed if need.is_optional),
+        kind="wheel",
+        name=name,
+        version=version,
+        title=title,
+        depends=depends,
         machines=machines,
-        glibc=min(filter(None, map(_tagged_glibc, platforms)), default=None),
+        is_pure=platforms == {"any"},
+        glibc=min(filter(None, map(_glibc_from_tag, platforms)), default=None),
+        gpu_claim=_gpu_claim(title, depends),
         python=python,
-        name=canonicalize_name(fields.get("Name", "")),
-        version=fields.get("Version", ""),
-        is_pure=set(platforms) == {"any"},
-        has_abi_tag=any(re.search(r"-(cp3\w+|abi3)-", tag) for tag in named or written),
+        extras=_by_name(entry for entry in entries if entry.is_optional),
+        has_abi_tag=any(tag.abi == ABI3 or tag.abi.startswith("cp3") for tag in tags),
+        claims_gpu_only_by_name=_claims_gpu_only_by_name(name, version, depends),
     )
 
 
-def _deb(text: str) -> Metadata:
+def _debian(control: str) -> Metadata:
     from debian import deb822
 
-    fields = deb822.Packages(text)
-    relations = fields.relations["depends"] or ()
-    listed = (need for choices in relations for need in choices)
-    depends = _by_name(needs.of_debian(need["name"], need["version"]) for need in listed)
+    fields = deb822.Packages(control)
+    entries = []
+    for alternatives in fields.relations["depends"] or ():
+        entries += [dependencies.from_debian(row["name"], row["version"]) for row in alternatives]
+    depends = _by_name(entries)
     title = f"{fields['Package']} {fields['Version']}"
+    architecture = fields.get("Architecture", "")
     return Metadata(
-        "debian",
-        title,
-        depends,
-        _claim(title, depends),
-        is_split=True,
-        machines=_machines(fields.get("Architecture", "")),
-        glibc=_needed_glibc(depends, "libc6"),
+        kind="debian",
         name=fields["Package"],
         version=fields["Version"],
-        is_pure=fields.get("Architecture") == "all",
+        title=title,
+        depends=depends,
+        machines=_machines([architecture]),
+        is_pure=architecture == "all",
+        glibc=_glibc_from_dependency(depends, "libc6"),
+        gpu_claim=_gpu_claim(title, depends),
     )
 
 
 def parse(texts: Mapping[str, str], file_name: str) -> Metadata | None:
     """From those of a package's files that match FILES. A folder of many packages has none."""
-    wheels = [name.removesuffix("METADATA") for name in texts if name.endswith("/METADATA")]
     if "info/index.json" in texts:
         return _conda(texts)
     if "DEBIAN/control" in texts:
-        return _deb(texts["DEBIAN/control"])
-    return _wheel(texts, wheels[0], file_name) if len(wheels) == 1 else None
+        return _debian(texts["DEBIAN/control"])
+    dist_infos = [name.removesuffix("/METADATA") for name in texts if name.endswith("/METADATA")]
+    if len(dist_infos) == 1:
+        return _wheel(texts, dist_infos[0], file_name)
+    return None

@@ -1,123 +1,164 @@
-"""The rules about GPU code: can each promised GPU run each kernel?"""
+"""The rules about GPU code: is there any, and can each expected GPU run each kernel?"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from recipe_gen.audit import coverage
+from recipe_gen.audit import gpus
 from recipe_gen.audit.binaries.binary import Binary
-from recipe_gen.audit.binaries.facts import Package
-from recipe_gen.audit.finding import Finding, Unchecked, some
-from recipe_gen.audit.promises import Promises, dispatched
+from recipe_gen.audit.binaries.facts import CodeFile, Package
+from recipe_gen.audit.declared import dispatched_kernels
+from recipe_gen.audit.expectations import Expectations
+from recipe_gen.audit.finding import Finding, Severity, Unchecked, short_list
 from recipe_gen.runtime.archs import is_ptx
-from recipe_gen.runtime.gpucode import coverage as judge
-from recipe_gen.runtime.gpucode import names
-from recipe_gen.runtime.gpucode.coverage import Gap
-from recipe_gen.runtime.gpucode.units import Unit
+from recipe_gen.runtime.gpucode import coverage, names
+from recipe_gen.runtime.gpucode.coverage import Fit, Gap, KernelFault, is_amd
+from recipe_gen.runtime.gpucode.library import Fatbin
 from recipe_gen.runtime.op_test.checks import USES_CUDA
-from recipe_gen.runtime.op_test.expectations import narrowed
+from recipe_gen.runtime.op_test.expectations import module_targets
 
-CPU_BUILD = "Everyone with a GPU: the ops fail, or quietly run on the CPU."
-FORCE_CUDA = "Set the project's switch for a GPU build. `recipe-gen init` finds it."
-_AMD_FILES = (".hsaco", ".co")  # loose GPU code, for which there is no reader
+_AMD_SUFFIXES = (".hsaco", ".co")  # loose GPU code, for which there is no reader
 _FORCE_ARCHS = "Build under `recipe-gen exec`, or with `compilers` in `forcing.parts`."
-_GUARD = (
+_CHECK_GUARDS = (
     "Look for `#if __CUDA_ARCH__` around them. Give them code for those archs, or ask for others. "
     "If the host never launches them there, list them in the module's `dispatched`."
 )
 
 
-class _Kind(NamedTuple):
+class _Verdict(NamedTuple):
     rule: str
-    severity: str
+    severity: Severity
     effect: str
-    cure: str = _FORCE_ARCHS
+    cure: str
 
 
-_KINDS = {
-    judge.NONE: _Kind("missing-arch", "error", '"no kernel image is available".'),
-    judge.OLDER: _Kind(
-        "missing-arch", "warning", "code for an older arch runs, perhaps more slowly."
+# What each kind of gap means for a user.
+_VERDICTS: dict[Fit | KernelFault, _Verdict] = {
+    Fit.NONE: _Verdict("missing-arch", "error", '"no kernel image is available".', _FORCE_ARCHS),
+    Fit.OLDER: _Verdict(
+        "missing-arch", "warning", "code for an older arch runs, perhaps more slowly.", _FORCE_ARCHS
     ),
-    judge.NARROWER: _Kind(
+    Fit.NARROWER: _Verdict(
         "missing-arch",
         "warning",
         "it runs, but as `a` code, which later GPUs of its family cannot.",
+        _FORCE_ARCHS,
     ),
-    judge.PTX: _Kind(
+    Fit.PTX: _Verdict(
         "ptx-only",
         "error",
         "the driver compiles PTX at first use, and one older than the toolkit cannot.",
+        _FORCE_ARCHS,
     ),
-    judge.RELINKED: _Kind(
+    Fit.RELINKED: _Verdict(
         "missing-arch",
         "error",
         "the driver has to link the kernels at first use, and one older than the toolkit cannot.",
         "Give nvcc's link the same archs as its compiles. `recipe-gen exec` does.",
     ),
-    judge.ABSENT: _Kind("missing-kernel", "error", "a launch of one fails.", _GUARD),
-    judge.EMPTIED: _Kind(
-        "empty-kernel", "error", "a launch of one computes nothing, perhaps with no error.", _GUARD
+    KernelFault.ABSENT: _Verdict(
+        "missing-kernel", "error", "a launch of one fails.", _CHECK_GUARDS
     ),
-    judge.DOUBTFUL: _Kind(
+    KernelFault.EMPTY: _Verdict(
+        "empty-kernel",
+        "error",
+        "a launch of one computes nothing, perhaps with no error.",
+        _CHECK_GUARDS,
+    ),
+    KernelFault.EMPTY_BUT_UNUSED: _Verdict(
         "empty-kernel",
         "warning",
         "a launch of one would compute nothing. They look like placeholders or unused variants.",
-        _GUARD,
+        _CHECK_GUARDS,
     ),
 }
 
 
-def _is_explained(gap: Gap, own_archs: Sequence[frozenset[str]]) -> bool:
-    """Whether it is in a file whose own flags rule the target out."""
-    for own in own_archs:
-        machine_code = {target for target in own if not is_ptx(target)}
-        # An object for link-time optimisation has PTX where others have machine code.
-        parts = ({target.replace("compute_", "sm_") for target in p} for p in gap.unit.parts)
-        is_that_file = any(machine_code <= held for held in (set(gap.unit.images), *parts))
-        if is_that_file and judge.offer(Unit(dict.fromkeys(own)), gap.target)[0] != judge.EXACT:
+def _may_come_from(fatbin: Fatbin, file_targets: frozenset[str]) -> bool:
+    """Whether a source file that was compiled for these targets may be in this fatbin."""
+    machine_code = {target for target in file_targets if not is_ptx(target)}
+    if machine_code <= fatbin.images.keys():
+        return True
+    # An object for link-time optimisation has PTX where others have machine code.
+    for images in fatbin.link_inputs:
+        if machine_code <= {target.replace("compute_", "sm_") for target in images}:
             return True
     return False
 
 
-def _finding(name: str, kind: str, gaps: list[Gap], total: int, severity: str) -> Finding:
+def _is_in_unforced_file(gap: Gap, binary: Binary) -> bool:
+    """Whether the gap is in a source file whose own flags rule the target out."""
+    for file_targets in binary.unforced_targets:
+        fit = coverage.select(Fatbin.from_targets(file_targets), gap.target).fit
+        if fit is not Fit.EXACT and _may_come_from(gap.fatbin, file_targets):
+            return True
+    return False
+
+
+def _users_of(target: str) -> str:
+    gpu = gpus.product_name(target)
+    return f"GPUs after the {gpu}" if is_ptx(target) else gpu
+
+
+def _gap_finding(file_name: str, gaps: list[Gap], fatbin_count: int, severity: Severity) -> Finding:
+    """For gaps that are all of one kind."""
+    kind = gaps[0].kind
     targets = list(dict.fromkeys(gap.target for gap in gaps))
-    users = ("GPUs after the " * is_ptx(target) + coverage.name_of(target) for target in targets)
-    kernels = names.shown({kernel for gap in gaps for kernel in gap.kernels})
-    if kind in judge.OFFERS:
-        count = len({id(gap.unit) for gap in gaps})
-        evidence = f"It lacks {' '.join(targets)}; {count} of its {total} fatbins fall short"
-        evidence += f", with {some(kernels)}." if kernels else "."
+    kernels = names.for_display({kernel for gap in gaps for kernel in gap.kernels})
+    if isinstance(kind, Fit):
+        count = len({id(gap.fatbin) for gap in gaps})
+        evidence = f"It lacks {' '.join(targets)}; {count} of its {fatbin_count} fatbins fall short"
+        if kernels:
+            evidence += f", with {short_list(kernels)}"
     else:
-        state = "absent" if kind == judge.ABSENT else "a bare return or trap"
-        evidence = (
-            f"In the code for {' '.join(targets)}, these kernels are {state}: {some(kernels)}."
-        )
-    affects = f"Users of {', '.join(users)}: {_KINDS[kind].effect}"
-    return Finding(name, evidence, affects, _KINDS[kind].cure, severity, kernels)
+        state = "absent" if kind is KernelFault.ABSENT else "a bare return or trap"
+        evidence = f"In the code for {' '.join(targets)}, these kernels are {state}: "
+        evidence += short_list(kernels)
+    return Finding(
+        file_name,
+        evidence=f"{evidence}.",
+        affects=f"Users of {', '.join(map(_users_of, targets))}: {_VERDICTS[kind].effect}",
+        cure=_VERDICTS[kind].cure,
+        severity=severity,
+        names=kernels,
+    )
 
 
-def findings(package: Package, promises: Promises) -> Iterator[tuple[str, Finding]]:
-    """With each its rule."""
-    for holder in package.holders:
-        binary = holder if isinstance(holder, Binary) else None
-        own = promises.modules.matching(binary, package) if binary else []
-        mixed = any(module.mixed_archs for module in own)
-        targets = narrowed(list(promises.targets), own[0].archs if own else None)
-        units = coverage.for_vendor(holder.fatbins, targets[0]) if targets else []
-        gaps = list(judge.gaps(units, targets, dispatched(own)))
-        gaps = judge.together(units, gaps) if mixed else gaps
-        if binary and promises.allows_own_archs:
-            gaps = [gap for gap in gaps if not _is_explained(gap, binary.own_archs)]
-        for kind, about in _KINDS.items():
-            if found := [gap for gap in gaps if gap.kind == kind]:
-                # A loose PTX file is there to be compiled by the driver.
-                is_meant = kind == judge.PTX and not binary
-                is_mild = is_meant or (mixed and kind not in judge.OFFERS)
-                severity = "warning" if is_mild else about.severity
-                yield about.rule, _finding(holder.name, kind, found, len(units), severity)
+def _severity(kind: Fit | KernelFault, file: CodeFile, mixed_archs: bool) -> Severity:
+    if kind is Fit.PTX and not isinstance(file, Binary):
+        return "warning"  # a loose PTX file is there to be compiled by the driver
+    if isinstance(kind, KernelFault) and mixed_archs:
+        return "warning"
+    return _VERDICTS[kind].severity
 
 
-RULE_NAMES = tuple(dict.fromkeys(about.rule for about in _KINDS.values()))
+def _file_findings(
+    file: CodeFile, package: Package, expected: Expectations
+) -> Iterator[tuple[str, Finding]]:
+    modules = expected.modules.matching(file, package)
+    targets = module_targets(list(expected.targets), modules[0].archs if modules else None)
+    if not targets:
+        return
+    mixed_archs = any(module.mixed_archs for module in modules)
+    fatbins = gpus.code_for_vendor(file.fatbins, targets[0])
+    gaps = list(coverage.gaps(fatbins, targets, dispatched_kernels(modules)))
+    if mixed_archs:
+        gaps = coverage.for_mixed_archs(fatbins, gaps)
+    if expected.allows_unforced_files and isinstance(file, Binary):
+        gaps = [gap for gap in gaps if not _is_in_unforced_file(gap, file)]
+    for kind, verdict in _VERDICTS.items():
+        if gaps_of_kind := [gap for gap in gaps if gap.kind is kind]:
+            severity = _severity(kind, file, mixed_archs)
+            yield verdict.rule, _gap_finding(file.name, gaps_of_kind, len(fatbins), severity)
+
+
+def coverage_findings(package: Package, expected: Expectations) -> Iterator[tuple[str, Finding]]:
+    """Where the GPU code falls short of the expected targets, with the name of each rule."""
+    for file in package.code_files:
+        yield from _file_findings(file, package, expected)
+
+
+def _is_amd_file(name: str) -> bool:
+    return name.lower().endswith(_AMD_SUFFIXES)
 
 
 def _unreadable(name: str, evidence: str, is_required: bool) -> Finding | Unchecked:
@@ -125,55 +166,81 @@ def _unreadable(name: str, evidence: str, is_required: bool) -> Finding | Unchec
         return Unchecked(f"{name}. {evidence}")
     return Finding(
         name,
-        evidence,
-        "Perhaps users of any promised GPU: the promise cannot be checked.",
-        "Check the file in another way, and waive this finding.",
+        evidence=evidence,
+        affects="Perhaps users of any promised GPU: the promise cannot be checked.",
+        cure="Check the file in another way, and waive this finding.",
     )
 
 
-def unreadable_code(package: Package, promises: Promises) -> Iterator[Finding | Unchecked]:
-    """Where archs are promised, code that cannot be held to them is a failure."""
-    for name in package.unread:
-        is_for_amd = name.lower().endswith(_AMD_FILES)
-        is_promised = any(coverage.is_amd(target) == is_for_amd for target in promises.targets)
-        yield _unreadable(name, "It is named like GPU code, and cannot be read.", is_promised)
-    is_promised = not all(map(coverage.is_amd, promises.targets))
-    for holder in package.holders:
-        if any(None in unit.images.values() for unit in coverage.for_vendor(holder.fatbins, "sm_")):
-            modules = (
-                promises.modules.matching(holder, package) if isinstance(holder, Binary) else []
-            )
+def unreadable_code(package: Package, expected: Expectations) -> Iterator[Finding | Unchecked]:
+    """Where archs are expected, code that cannot be held to them is a failure."""
+    expects_amd = any(is_amd(target) for target in expected.targets)
+    expects_nvidia = any(not is_amd(target) for target in expected.targets)
+    for name in package.unreadable:
+        is_required = expects_amd if _is_amd_file(name) else expects_nvidia
+        yield _unreadable(name, "It is named like GPU code, and cannot be read.", is_required)
+    for file in package.code_files:
+        if any(fatbin.has_unread_code for fatbin in gpus.nvidia_code(file.fatbins)):
+            modules = expected.modules.matching(file, package)
             needs_only_archs = any(module.mixed_archs for module in modules)
-            evidence = (
-                "Some of its kernels are packed in an unknown way. Only their archs are read."
+            yield _unreadable(
+                file.name,
+                "Some of its kernels are packed in an unknown way. Only their archs are read.",
+                is_required=expects_nvidia and not needs_only_archs,
             )
-            yield _unreadable(holder.name, evidence, is_promised and not needs_only_archs)
 
 
-def no_device_code(package: Package, promises: Promises) -> Iterator[Finding]:
-    def has_code(units: Sequence[Unit]) -> bool:
-        return bool(coverage.for_vendor(units, promises.targets[0]) if promises.targets else units)
+def cpu_build(file: str, evidence: str) -> Finding:
+    """A finding of no-device-code."""
+    return Finding(
+        file,
+        evidence=evidence,
+        affects="Everyone with a GPU: the ops fail, or quietly run on the CPU.",
+        cure="Set the project's switch for a GPU build. `recipe-gen init` finds it.",
+    )
 
-    if not promises.gpu_claim:
+
+def _names_cuda_library(binary: Binary) -> bool:
+    words = "\n".join([*binary.needed, binary.strings, binary.symbols])
+    return bool(USES_CUDA.search(words.encode()))
+
+
+def _has_expected_code(fatbins: Sequence[Fatbin], expected: Expectations) -> bool:
+    """Whether any is for the vendor of the expected GPUs."""
+    if expected.targets:
+        return bool(gpus.code_for_vendor(fatbins, expected.targets[0]))
+    return bool(fatbins)
+
+
+def _package_without_code(
+    package: Package, expected: Expectations
+) -> Iterator[Finding | Unchecked]:
+    may_be_for_amd = not expected.targets or is_amd(expected.targets[0])
+    if may_be_for_amd and any(map(_is_amd_file, package.unreadable)):
+        return  # its code may be in those
+    if expected.is_claimed_only_by_name and any(map(_names_cuda_library, package.binaries)):
+        # Bindings and the like. A build that had fallen back to the CPU would not call CUDA.
+        yield Unchecked("kernels: it calls CUDA, and has none. To require some, pass --arch.")
         return
-    declared = list(promises.modules.pairs(package))
+    code = "GPU code for those GPUs" if package.fatbins else "GPU code"
+    yield cpu_build(package.title, f"No file holds {code}, but {expected.gpu_claim} promises some.")
+
+
+def no_device_code(package: Package, expected: Expectations) -> Iterator[Finding | Unchecked]:
+    if not expected.gpu_claim:
+        return
+    declared = list(expected.modules.pairs(package))
     for binary, module in declared:
-        if module.uses_cuda and not binary.fatbins:
-            words = "\n".join([*binary.needed, binary.strings, binary.symbols])
-            if not USES_CUDA.search(words.encode()):
-                evidence = "It names none of CUDA's libraries, but is declared with `uses-cuda`."
-                yield Finding(binary.name, evidence, CPU_BUILD, FORCE_CUDA)
-    uses_cuda = any(module.uses_cuda for module in promises.modules)
-    if uses_cuda and not any(module.device_code for module in promises.modules):
+        if module.uses_cuda and not binary.fatbins and not _names_cuda_library(binary):
+            evidence = "It names none of CUDA's libraries, but is declared with `uses-cuda`."
+            yield cpu_build(binary.name, evidence)
+    calls_cuda = any(module.uses_cuda for module in expected.modules)
+    if calls_cuda and not any(module.device_code for module in expected.modules):
         return
-    may_be_for_amd = not promises.targets or coverage.is_amd(promises.targets[0])
-    has_amd_files = any(name.lower().endswith(_AMD_FILES) for name in package.unread)
-    if any(has_code(holder.fatbins) for holder in package.holders):
-        for binary, module in declared:
-            if module.device_code and not has_code(binary.fatbins):
-                evidence = f"It holds no GPU code, but {module.name} is declared with some."
-                yield Finding(binary.name, evidence, CPU_BUILD, FORCE_CUDA)
-    elif not (may_be_for_amd and has_amd_files):
-        kind = " for those GPUs" if any(holder.fatbins for holder in package.holders) else ""
-        evidence = f"No file holds GPU code{kind}, but {promises.gpu_claim} promises some."
-        yield Finding(package.title, evidence, CPU_BUILD, FORCE_CUDA)
+    if not _has_expected_code(package.fatbins, expected):
+        yield from _package_without_code(package, expected)
+        return
+    for binary, module in declared:
+        if module.device_code and not _has_expected_code(binary.fatbins, expected):
+            evidence = f"It holds no GPU code, but {module.name} is declared with some."
+            yield cpu_build(binary.name, evidence)

@@ -2,117 +2,156 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from recipe_gen.audit import libraries
-from recipe_gen.audit.binaries import needs
+from recipe_gen.audit.binaries import dependencies
 from recipe_gen.audit.binaries.binary import Binary
 from recipe_gen.audit.binaries.facts import Package
-from recipe_gen.audit.binaries.metadata import Needs
-from recipe_gen.audit.finding import Finding, Unchecked, some
-from recipe_gen.audit.promises import Promises
+from recipe_gen.audit.binaries.metadata import Dependencies, Metadata
+from recipe_gen.audit.expectations import Expectations
+from recipe_gen.audit.finding import Finding, Unchecked, short_list
 from recipe_gen.model import toolkits
 from recipe_gen.model.toolkits import SharedLibrary
 
-_STABLE = ("aoti_torch_", "torch_")
+_STABLE_ABI_PREFIXES = ("aoti_torch_", "torch_")
 # A C++ name that mentions one of torch's namespaces, or the C names of its Python bindings.
-_UNSTABLE = re.compile(
+_UNSTABLE_ABI = re.compile(
     r"_Z.*?N[KRO]*(3c10|2at|5torch|6caffe2|4c10d)[\dA-Z]|(_Z\d+)?THC?P"
     r"|\?.*@(c10|at|torch|caffe2|c10d)@@"
 )
-_TOOLKITS = r"(nvidia-)?cuda-?toolkit|cuda(-runtime|-libraries(-dev)?)?|pytorch-cuda"
+_TOOLKIT_PACKAGES = r"(nvidia-)?cuda-?toolkit|cuda(-runtime|-libraries(-dev)?)?|pytorch-cuda"
 _RELEASE_IN_NAME = r"(-cu\d+|-?\d[\d.-]*(-cuda-\d+)?)?"  # like nvidia-cublas-cu12 and libcudart12
 
 
-def _pins_torch(depends: Needs) -> bool:
+class _TorchUse(NamedTuple):
+    binary: Binary
+    libraries: list[str]  # those of torch's that it links
+    unstable_imports: int
+    has_stable_imports: bool
+
+
+def _pins_torch(depends: Dependencies) -> bool:
     """Torch's C++ ABI changes with each minor release, so a pin admits only one."""
-    return any(
-        named["release"] or len(needs.series(listed)) == 1 or any(n.is_one_file for n in listed)
-        for name, listed in depends.items()
-        if (named := libraries.TORCH_PACKAGE.fullmatch(name))
-    )
+    for name, entries in depends.items():
+        match = libraries.TORCH_PACKAGE.fullmatch(name)
+        if not match:
+            continue
+        if match["release"] or any(entry.is_url for entry in entries):
+            return True
+        if len(dependencies.minor_releases(entries)) == 1:
+            return True
+    return False
 
 
-def _torch(package: Package, is_pinned: bool) -> Iterator[Finding]:
-    def imported(binary: Binary) -> tuple[list[str], bool]:
-        names = [symbol.name for symbol in binary.linking.imports]
-        return list(filter(_UNSTABLE.match, names)), any(n.startswith(_STABLE) for n in names)
-
-    own = libraries.file_names(package)
-    users = [
-        (binary, linked, *imported(binary))
-        for binary in package.binaries
-        if (linked := [n for n in binary.needed if libraries.TORCH.match(n) and n not in own])
-    ]
-    # A file that imports nothing from torch goes with the others, if they show which ABI is used.
-    is_shown = any(unstable or is_stable for *_, unstable, is_stable in users)
-    for binary, linked, unstable, _ in [] if is_pinned else users:
-        if unstable or not is_shown:
-            uses = f"imports {len(unstable)} C++ symbols" if unstable else "shows no stable ABI"
-            yield Finding(
-                binary.name,
-                f"It links {some(linked)} and {uses}, but the metadata does not pin torch to one "
-                "minor release.",
-                "Everyone with another torch: an undefined c10 symbol at import.",
-                "Require the torch that it was built with (`links-torch = true` does).",
-            )
-        elif not libraries.needs_torch(package):
-            yield Finding(
-                binary.name,
-                f"It links {some(linked)}, and the metadata does not require torch.",
-                "Everyone who has not installed torch: it does not load.",
-                "Require torch. A library on its stable ABI needs only a lower bound.",
-                "warning",
-            )
-
-
-def _providers(row: SharedLibrary) -> re.Pattern[str]:
-    """The names of the conda, PyPI and Debian packages that install it."""
-    rows = [
-        other for other in toolkits.shared_libraries() if row.link in (other.link, *other.needs)
-    ]
-    words = {word for r in rows for word in (r.link.lower(), r.library.name, r.library.wheel)}
-    names = "|".join(word.removeprefix("lib") for word in words if word)
-    return re.compile(rf"((nvidia-|lib)?({names})(-dev)?|{_TOOLKITS}){_RELEASE_IN_NAME}")
-
-
-def _pins_cuda(depends: Needs, row: SharedLibrary) -> bool:
-    # The soname of such a library has stayed the same through every release.
-    is_steady = len(set(row.numbers.values())) == 1 or row.link == "nccl"
-    is_held = is_steady or bool(needs.majors(depends.get("cuda-version", [])))
-    return any(
-        is_held or name[-1].isdigit() or needs.majors(listed) or any(n.is_one_file for n in listed)
-        for name, listed in depends.items()
-        if _providers(row).fullmatch(name)
-    )
-
-
-def unpinned_library(package: Package, promises: Promises) -> Iterator[Finding | Unchecked]:
-    if not (about := package.metadata):
-        return
-    torch_is_pinned = _pins_torch(about.depends)
-    yield from _torch(package, torch_is_pinned)
-    outside = {name for b in package.binaries for name in b.needed} - libraries.file_names(package)
-    rows = {name: row for name in outside if (row := libraries.cuda_file(name))}
-    loose = {
-        name
-        for name, row in rows.items()
-        if not (row.library.driver or libraries.may_be_missing(name, promises))
-        and not _pins_cuda(about.depends, row)
-    }
-    torchs = {name for name in loose if rows[name].torch and libraries.needs_torch(package)}
-    if torchs and not torch_is_pinned and not promises.prefix:
-        yield Unchecked(
-            f"{some(sorted(torchs))}: left to whichever torch is installed. Pass --prefix."
-        )
-    # With an extra for CUDA's libraries, the package leaves them to the user on purpose.
-    is_offered = any(_pins_cuda(about.extras, row) for row in rows.values())
+def _torch_uses(package: Package) -> Iterator[_TorchUse]:
+    package_files = libraries.file_names(package)
     for binary in package.binaries:
-        if names := [name for name in binary.needed if name in loose - torchs]:
+        linked = [n for n in binary.needed if libraries.TORCH.match(n) and n not in package_files]
+        if linked:
+            imports = [symbol.name for symbol in binary.linking.imports]
+            yield _TorchUse(
+                binary,
+                linked,
+                unstable_imports=sum(1 for name in imports if _UNSTABLE_ABI.match(name)),
+                has_stable_imports=any(name.startswith(_STABLE_ABI_PREFIXES) for name in imports),
+            )
+
+
+def _needs_torch_pin(use: _TorchUse, reason: str) -> Finding:
+    return Finding(
+        use.binary.name,
+        evidence=f"It links {short_list(use.libraries)} and {reason}, but the metadata does not "
+        "pin torch to one minor release.",
+        affects="Everyone with another torch: an undefined c10 symbol at import.",
+        cure="Require the torch that it was built with (`links-torch = true` does).",
+    )
+
+
+def _unpinned_torch(package: Package) -> Iterator[Finding]:
+    uses = list(_torch_uses(package))
+    # A file that imports nothing from torch goes with the others, if they show which ABI is used.
+    is_abi_known = any(use.unstable_imports or use.has_stable_imports for use in uses)
+    for use in uses:
+        if use.unstable_imports:
+            yield _needs_torch_pin(use, f"imports {use.unstable_imports} C++ symbols")
+        elif not is_abi_known:
+            yield _needs_torch_pin(use, "shows no stable ABI")
+        elif not libraries.depends_on_torch(package):
+            yield Finding(
+                use.binary.name,
+                evidence=f"It links {short_list(use.libraries)}, "
+                "and the metadata does not require torch.",
+                affects="Everyone who has not installed torch: it does not load.",
+                cure="Require torch. A library on its stable ABI needs only a lower bound.",
+                severity="warning",
+            )
+
+
+def _providers(library: SharedLibrary) -> re.Pattern[str]:
+    """The names of the conda, PyPI and Debian packages that install it, directly or not."""
+    words = set()
+    for other in toolkits.shared_libraries():
+        if library.link == other.link or library.link in other.needs:
+            words |= {other.link.lower(), other.library.name, other.library.wheel}
+    stems = "|".join(word.removeprefix("lib") for word in words if word)
+    return re.compile(rf"((nvidia-|lib)?({stems})(-dev)?|{_TOOLKIT_PACKAGES}){_RELEASE_IN_NAME}")
+
+
+def _pins_cuda_library(depends: Dependencies, library: SharedLibrary) -> bool:
+    providers = list(filter(_providers(library).fullmatch, depends))
+    if not providers:
+        return False
+    has_one_soname = len(set(library.numbers.values())) == 1 or library.link == "nccl"
+    if has_one_soname or dependencies.major_releases(depends.get("cuda-version", [])):
+        return True  # any release of a provider will do
+    for name in providers:
+        has_release_in_name = name[-1].isdigit()
+        is_url = any(entry.is_url for entry in depends[name])
+        if has_release_in_name or is_url or dependencies.major_releases(depends[name]):
+            return True
+    return False
+
+
+def _unpinned_cuda(
+    package: Package, metadata: Metadata, expected: Expectations
+) -> Iterator[Finding | Unchecked]:
+    outside = libraries.all_needed(package) - libraries.file_names(package)
+    linked = {name: library for name in outside if (library := libraries.cuda_library(name))}
+    unpinned = set()
+    left_to_torch = set()
+    for name, library in linked.items():
+        may_be_absent = library.library.driver or libraries.matches_any(
+            name, expected.missing_libraries
+        )
+        if may_be_absent or _pins_cuda_library(metadata.depends, library):
+            continue
+        if library.torch and libraries.depends_on_torch(package):
+            left_to_torch.add(name)
+        else:
+            unpinned.add(name)
+
+    if left_to_torch and not _pins_torch(metadata.depends) and not expected.prefix:
+        names = short_list(sorted(left_to_torch))
+        yield Unchecked(f"{names}: left to whichever torch is installed. Pass --prefix.")
+    # With an extra for CUDA's libraries, the package leaves them to the user on purpose.
+    has_extra = any(_pins_cuda_library(metadata.extras, library) for library in linked.values())
+    ending = " outside its extras." if has_extra else "."
+    for binary in package.binaries:
+        if needed := [name for name in binary.needed if name in unpinned]:
             yield Finding(
                 binary.name,
-                f"It links {some(names)}, and the metadata pins no package with that"
-                + (" outside its extras." if is_offered else "."),
-                "Everyone without that CUDA release: it does not load.",
-                "Depend on the library (`cuda-libraries` does), or link it statically.",
-                "warning" if is_offered else "error",
+                evidence=f"It links {short_list(needed)}, "
+                f"and the metadata pins no package with that{ending}",
+                affects="Everyone without that CUDA release: it does not load.",
+                cure="Depend on the library (`cuda-libraries` does), or link it statically.",
+                severity="warning" if has_extra else "error",
             )
+
+
+def unpinned_library(package: Package, expected: Expectations) -> Iterator[Finding | Unchecked]:
+    if not package.metadata:
+        return
+    if not _pins_torch(package.metadata.depends):
+        yield from _unpinned_torch(package)
+    yield from _unpinned_cuda(package, package.metadata, expected)

@@ -4,6 +4,9 @@ import itertools
 import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +14,15 @@ from pathlib import Path
 _SHELL = re.compile(r"(ba|da|z)?sh")
 _SHELL_OPERATOR = re.compile(r"[;&|()\n]+")
 _ASSIGNMENT = re.compile(r"\w+=.*", re.DOTALL)
-# These patterns are for one call: the program's file name and its arguments, joined by spaces.
+_POSSIBLE_PATH = re.compile(r"[^\s=\"';&|<>]+")
+_PRINT_SYS_PATH = "import sys; print(*sys.path, sep='\\n')"
+
+# These patterns are for the text of one call: the program's file name and its arguments.
 _PIP = r"pip[\d.]*( -\S+( [^-\s]\S*)?)*"
 _INSTALL = re.compile(rf"(^| )({_PIP} (install|sync)|uv (sync|add))( |$)")
 _WHEEL_BUILD = re.compile(rf"(^| )({_PIP} wheel|uv build|-m build|pyproject-build)( |$)")
 _PIP_BUILD = re.compile(rf"(^| ){_PIP} (install|wheel) ")
-_EDITABLE = re.compile(r" (-[a-zA-Z]*e|--editable|-r|--requirement)")  # a list may hold such a one
+_MAY_BE_EDITABLE = re.compile(r" (-[a-zA-Z]*e|--editable|-r|--requirement)")
 _NO_RESULT_WANTED = re.compile(r" (--dry-run|--help|-h|--sdist)( |$)")
 # Programs that never skip work because an earlier result is there, and those that build nothing.
 _NEVER_REUSES = re.compile(
@@ -28,20 +34,26 @@ _NEVER_REUSES = re.compile(
 )
 
 
-def _script_calls(script: str) -> Iterator[list[str]]:
+def _shell_tokens(script: str) -> list[str]:
     lexer = shlex.shlex(script.replace("\\\n", " "), posix=True, punctuation_chars=";&|()\n")
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    lexer.whitespace = " \t\r"
+    lexer.whitespace_split = True
+    lexer.commenters = ""
     try:
-        tokens = list(lexer)
+        return list(lexer)
     except ValueError:  # the shell has more ways to quote than shlex
-        tokens = script.split()
-    call: list[str] = []
-    for token in [*tokens, ";"]:
+        return script.split()
+
+
+def _script_calls(script: str) -> Iterator[list[str]]:
+    words: list[str] = []
+    for token in _shell_tokens(script):
         if _SHELL_OPERATOR.fullmatch(token):
-            yield from _calls(call)
-            call = []
+            yield from _calls(words)
+            words = []
         else:
-            call.append(token)
+            words.append(token)
+    yield from _calls(words)
 
 
 def _calls(words: Sequence[str]) -> Iterator[list[str]]:
@@ -59,47 +71,76 @@ def _calls(words: Sequence[str]) -> Iterator[list[str]]:
     yield list(words)
 
 
+def _text(call: list[str]) -> str:
+    program, *arguments = call
+    return " ".join([Path(program).name, *arguments])
+
+
+def _builds_package(call: str) -> bool:
+    if _NO_RESULT_WANTED.search(call):
+        return False
+    return bool(_INSTALL.search(call) or _WHEEL_BUILD.search(call))
+
+
+def _may_reuse_results(call: str) -> bool:
+    if _NEVER_REUSES.fullmatch(call):
+        return False
+    # What pip builds is judged in its wheel or where it is installed, unless it is editable.
+    return not _PIP_BUILD.search(call) or bool(_MAY_BE_EDITABLE.search(call))
+
+
 @dataclass(frozen=True)
 class CommandLine:
     words: Sequence[str]
 
-    def _spelt_calls(self) -> list[str]:
-        return [" ".join([Path(call[0]).name, *call[1:]]) for call in _calls(self.words)]
-
     @property
     def builds_package(self) -> bool:
         """It is pip, uv or build, asked for a wheel or an installation."""
-        calls = (call for call in self._spelt_calls() if not _NO_RESULT_WANTED.search(call))
-        return any(_INSTALL.search(call) or _WHEEL_BUILD.search(call) for call in calls)
+        return any(_builds_package(_text(call)) for call in _calls(self.words))
 
     @property
     def may_reuse_results(self) -> bool:
-        """It may have left an earlier build's library in place, as make does.
-
-        What pip builds is judged in its wheel or where it is installed, unless it is editable.
-        """
-        return not all(
-            _NEVER_REUSES.fullmatch(call)
-            or (_PIP_BUILD.search(call) and not _EDITABLE.search(call))
-            for call in self._spelt_calls()
-        )
+        """It may have left an earlier build's library in place, as make does."""
+        return any(_may_reuse_results(_text(call)) for call in _calls(self.words))
 
     @property
     def install_arguments(self) -> list[str]:
         """What follows `pip install` and the like. `uv sync` installs the current folder."""
         arguments = []
-        for call, spelt in zip(_calls(self.words), self._spelt_calls(), strict=True):
-            install = _INSTALL.search(spelt)
-            if install and not _NO_RESULT_WANTED.search(spelt):
-                arguments += call[len(spelt[: install.end()].split()) :]
-                if "pip" not in install[0]:
-                    arguments.append(".")
+        for call in _calls(self.words):
+            text = _text(call)
+            install = _INSTALL.search(text)
+            if not install or _NO_RESULT_WANTED.search(text):
+                continue
+            words_before = len(text[: install.end()].split())
+            arguments += call[words_before:]
+            if "pip" not in install[0]:
+                arguments.append(".")
         return arguments
 
     @property
     def paths(self) -> list[Path]:
         """The files and folders that it names, if they exist. Links are not followed."""
-        pieces = (piece for word in self.words for piece in re.findall(r"[^\s=\"';&|<>]+", word))
-        whole_words = (word for call in _calls(self.words) for word in call)
-        named = dict.fromkeys(map(os.path.expanduser, [*pieces, *whole_words]))
-        return [Path(os.path.abspath(name)) for name in named if os.path.exists(name)]
+        candidates = _POSSIBLE_PATH.findall(" ".join(self.words))  # as in --target=FOLDER
+        for call in _calls(self.words):
+            candidates += call  # a whole word may be a path with spaces
+        names = dict.fromkeys(map(os.path.expanduser, candidates))
+        return [Path(os.path.abspath(name)) for name in names if os.path.exists(name)]
+
+    def _python(self) -> str | None:
+        """The interpreter that it is, or the one beside its pip, or else the one on PATH."""
+        program = Path(shutil.which(self.words[0]) or "")
+        if re.fullmatch(r"python[\d.]*t?", program.name):
+            return str(program)
+        if re.fullmatch(r"pip[\d.]*|pyproject-build", program.name):
+            return shutil.which("python3", path=program.parent)
+        return shutil.which("python3")
+
+    def python_path(self) -> list[str]:
+        """Where its Python finds packages at this moment, and then where ours does."""
+        python = self._python()
+        if python is None:
+            return sys.path
+        query = [python, "-c", _PRINT_SYS_PATH]
+        result = subprocess.run(query, capture_output=True, text=True, check=False)
+        return [*filter(None, result.stdout.splitlines()), *sys.path]

@@ -4,21 +4,21 @@ import contextlib
 import dataclasses
 import email
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from recipe_gen.audit import libraries
-from recipe_gen.audit.binaries import containers, facts, gpu, linking
+from recipe_gen.audit.binaries import containers, facts, gpu
 from recipe_gen.audit.binaries.facts import Package
 from recipe_gen.building.exec import installs
 from recipe_gen.building.exec.command_line import CommandLine
 from recipe_gen.building.exec.installs import Install, Installed
 from recipe_gen.building.exec.outputs import Written
 from recipe_gen.runtime.gpucode import bundle, fatbin
-from recipe_gen.runtime.gpucode.units import Unit
+from recipe_gen.runtime.gpucode.library import Fatbin
 
 _MAX_METADATA = 2**20  # bytes that are searched for requirements
 
@@ -28,17 +28,18 @@ class Results:
     packages: dict[Path, Package]  # each wheel and library, by where it was written
     reused: set[Path]  # those of them that are older than the command
     installs: list[Install]
-    other_binaries: dict[Path, list[Unit]]  # programs, object files and static libraries
+    other_binaries: dict[Path, list[Fatbin]]  # programs, object files and static libraries
     has_cuda_sources: bool
     older_libraries: list[Path]
 
     @property
     def has_gpu_code(self) -> bool:
-        return _hold_gpu_code(self.packages.values()) or any(self.other_binaries.values())
+        in_packages = any(package.fatbins for package in self.packages.values())
+        return in_packages or any(self.other_binaries.values())
 
-
-def _hold_gpu_code(packages: Iterable[Package]) -> bool:
-    return any(holder.fatbins for package in packages for holder in package.holders)
+    @property
+    def installed_libraries(self) -> set[Path]:
+        return {path for install in self.installs for path in install.libraries}
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:
@@ -48,92 +49,108 @@ def _starts_with(path: Path, magic: bytes) -> bool:
 
 def may_hold_gpu_code(path: Path) -> bool:
     """Quick, as it unpacks nothing."""
-    with contextlib.suppress(ValueError, OSError):
+    try:
         return bool(fatbin.fatbins(path) or bundle.bundles(path))
-    return False
+    except (ValueError, OSError):
+        return False
 
 
 def _wheel_name(wheel: Path) -> str:
     return canonicalize_name(wheel.name.partition("-")[0])
 
 
-def _dependencies(wheel: Path) -> set[str]:
+def _wheel_dependencies(wheel: Path) -> set[str]:
     requirements: list[str] = []
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(wheel) as archive:
-        for name in (name for name in archive.namelist() if name.endswith(".dist-info/METADATA")):
-            with archive.open(name) as file:
-                text = file.read(_MAX_METADATA).decode(errors="replace")
-            requirements += email.message_from_string(text).get_all("Requires-Dist", [])
+        for name in archive.namelist():
+            if name.endswith(".dist-info/METADATA"):
+                with archive.open(name) as file:
+                    text = file.read(_MAX_METADATA).decode("utf-8-sig", errors="replace")
+                requirements += email.message_from_string(text).get_all("Requires-Dist", [])
     return installs.required_names(requirements) - {_wheel_name(wheel)}
 
 
-def _read_wheels(wheels: Sequence[Path]) -> Iterator[tuple[Path, Package]]:
+def _read_wheels(wheels: Sequence[Path]) -> dict[Path, Package]:
     """Not those that pip has fetched because another needs them."""
-    dependencies = {name for wheel in wheels for name in _dependencies(wheel)}
+    dependencies = {name for wheel in wheels for name in _wheel_dependencies(wheel)}
     requested = [wheel for wheel in wheels if _wheel_name(wheel) not in dependencies]
+    packages = {}
     for wheel in requested or wheels:  # they may all need each other
         package = facts.read(wheel)
         built = [binary for binary in package.binaries if not installs.BUNDLED.match(binary.name)]
-        yield wheel, dataclasses.replace(package, binaries=built)
+        packages[wheel] = dataclasses.replace(package, binaries=built)
+    return packages
 
 
-def _read_libraries(paths: dict[Path, Path]) -> Iterator[tuple[Path, Package]]:
-    for path, readable in paths.items():
-        if _starts_with(readable, containers.ELF):
-            yield path, facts.read(readable)
+def _read_libraries(readable_copies: Mapping[Path, Path]) -> dict[Path, Package]:
+    return {
+        path: facts.read(copy)
+        for path, copy in readable_copies.items()
+        if _starts_with(copy, containers.ELF_MAGIC)
+    }
 
 
-def _read_other_binaries(paths: Sequence[Path]) -> Iterator[tuple[Path, list[Unit]]]:
+def _read_other_binaries(paths: Sequence[Path]) -> dict[Path, list[Fatbin]]:
+    fatbins = {}
     for path in paths:
-        with facts.damage_in(path.name):
-            if _starts_with(path, gpu.STATIC_LIBRARY):
-                yield path, gpu.in_static_library(path)
-            elif _starts_with(path, linking.MAGIC):
-                yield path, gpu.in_library(path)
+        with facts.reporting_damage(path.name):
+            if _starts_with(path, gpu.STATIC_LIBRARY_MAGIC):
+                fatbins[path] = gpu.in_static_library(path)
+            elif _starts_with(path, fatbin.ELF64_MAGIC):
+                fatbins[path] = gpu.in_library(path)
+    return fatbins
 
 
-def _reused_libraries(command: CommandLine, older: Sequence[Path]) -> list[Path]:
+def _up_to_date_libraries(command: CommandLine, older: Sequence[Path]) -> list[Path]:
     """The libraries with GPU code that a build which wrote none must have found up to date."""
     if not command.may_reuse_results:
         return []
-    here = Path.cwd()
-    folders = [path.resolve() for path in command.paths if path.is_dir()]
-    in_named_folders = [path for path in older if any(map(path.is_relative_to, folders))]
-    is_a_project = here not in (Path("/"), Path.home())
-    return [
-        path
-        for path in in_named_folders or (older if is_a_project else [])
-        if not libraries.is_known(path.name) and may_hold_gpu_code(path)
-    ]
+    named_folders = [path.resolve() for path in command.paths if path.is_dir()]
+    candidates = [path for path in older if any(map(path.is_relative_to, named_folders))]
+    is_in_a_project = Path.cwd() not in (Path("/"), Path.home())
+    if not candidates and is_in_a_project:
+        candidates = list(older)
+    return [p for p in candidates if not libraries.is_well_known(p.name) and may_hold_gpu_code(p)]
 
 
-def read(command: CommandLine, written: Written, installation: Installed) -> Results:
+def _has_native_package(results: Results) -> bool:
+    """Whether a wheel or an installation with native files was built here."""
+    if any(install.libraries and not install.is_prebuilt for install in results.installs):
+        return True
+    return any(package.binaries and not package.is_library for package in results.packages.values())
+
+
+def _read_packages(written: Written, installed: Installed) -> Results:
     # With pip's --target, installed files are among the written ones.
-    installed, installed_files = installation
-    paths = {path: copy for path, copy in written.libraries.items() if path not in installed_files}
-    other_paths = [path for path in written.other_binaries if path not in installed_files]
+    copies = {p: copy for p, copy in written.libraries.items() if p not in installed.new_files}
     reused: set[Path] = set()
-    for install in installed:
+    for install in installed.requested:
         if not install.is_prebuilt:
-            paths.update({path: path for path in install.libraries})
+            copies.update({path: path for path in install.libraries})
         if not install.is_new:
             reused.update(install.libraries)
-    packages = dict([*_read_wheels(written.wheels), *_read_libraries(paths)])
-    other_binaries = {}
-    if not _hold_gpu_code(packages.values()):
-        other_binaries = dict(_read_other_binaries(other_paths))
-        is_packaged = any(each.libraries and not each.is_prebuilt for each in installed) or any(
-            package.binaries for package in packages.values() if not package.is_library
-        )
-        if not (is_packaged or any(other_binaries.values())):
-            left_in_place = _reused_libraries(command, written.older_libraries)
-            packages.update(_read_libraries({path: path for path in left_in_place}))
-            reused.update(left_in_place)
     return Results(
-        packages,
-        reused,
-        installed,
-        other_binaries,
-        written.has_cuda_sources,
-        written.older_libraries,
+        packages=_read_wheels(written.wheels) | _read_libraries(copies),
+        reused=reused,
+        installs=installed.requested,
+        other_binaries={},
+        has_cuda_sources=written.has_cuda_sources,
+        older_libraries=written.older_libraries,
+    )
+
+
+def read_results(command: CommandLine, written: Written, installed: Installed) -> Results:
+    """Looks for GPU code in wheels and libraries, then in other binaries, then in older files."""
+    results = _read_packages(written, installed)
+    if results.has_gpu_code:
+        return results
+    paths = [path for path in written.other_binaries if path not in installed.new_files]
+    results = dataclasses.replace(results, other_binaries=_read_other_binaries(paths))
+    if results.has_gpu_code or _has_native_package(results):
+        return results
+    older = _up_to_date_libraries(command, written.older_libraries)
+    return dataclasses.replace(
+        results,
+        packages=results.packages | _read_libraries({path: path for path in older}),
+        reused=results.reused.union(older),
     )

@@ -1,12 +1,13 @@
-"""What runtime.json promises for one variant."""
+"""What the `op_test` table of runtime.json expects of one variant."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..archs import parse
+from ..gpucode.coverage import is_amd
 
 RECORDED = "recorded"  # in place of targets: the build wrote its arch list into the package
 
@@ -15,31 +16,46 @@ def record_path(package: str) -> str:
     return f"share/recipe-gen/{package}.archs"
 
 
-def serving(labels: Iterable[str], asked: str) -> str | None:
-    """The variant for "13.4" or "13.4/linux-64": the nearest at or before it in its major."""
+class _Label(NamedTuple):
+    """A variant's label, such as "13.4", "13.4/linux-64", "None" or "rocm"."""
 
-    def split(label: str) -> tuple[str, int, str]:
-        cuda, _, rest = label.partition("/")
-        match = re.fullmatch(r"(\d+)\.(\d+)", cuda)
-        return (match[1], int(match[2]), rest) if match else (cuda, 0, rest)
+    major: str
+    minor: int
+    platform: str
 
-    major, minor, rest = split(asked)
-    near = [label for label in labels if split(label)[::2] == (major, rest)]
-    return max((label for label in near if split(label)[1] <= minor), key=split, default=None)
+    @classmethod
+    def parse(cls, label: str) -> _Label:
+        cuda, _, platform = label.partition("/")
+        if release := re.fullmatch(r"(\d+)\.(\d+)", cuda):
+            return cls(release[1], int(release[2]), platform)
+        return cls(cuda, 0, platform)
 
 
-def modules(expected: Mapping[str, Any], label: str, output: str | None) -> list[dict[str, Any]]:
+def nearest_label(labels: Iterable[str], requested: str) -> str | None:
+    """The latest label that is not after the requested one, in its major release and platform."""
+    major, minor, platform = _Label.parse(requested)
+    candidates = []
+    for label in labels:
+        parts = _Label.parse(label)
+        if parts.major == major and parts.platform == platform and parts.minor <= minor:
+            candidates.append(label)
+    return max(candidates, key=_Label.parse, default=None)
+
+
+def module_rows(table: Mapping[str, Any], label: str, output: str | None) -> list[dict[str, Any]]:
+    """The rows of the modules that belong to this variant of this output."""
     backend = {"None": "cpu", "rocm": "rocm"}.get(label.partition("/")[0], "cuda")
-    return [
-        module
-        for module in expected["modules"]
-        if module["variants"] in ("all", backend) and label in module.get("only", [label])
-        if module.get("output", output) == output
-    ]
+    rows = []
+    for row in table["modules"]:
+        is_in_variant = row["variants"] in ("all", backend) and label in row.get("only", [label])
+        is_in_output = row.get("output", output) == output
+        if is_in_variant and is_in_output:
+            rows.append(row)
+    return rows
 
 
-def narrowed(targets: list[str], module_archs: str | None) -> list[str]:
-    """A variant's targets, for a module that has archs of its own."""
-    if not (module_archs and targets) or targets[0].startswith("gfx"):
+def module_targets(targets: list[str], module_archs: str | None) -> list[str]:
+    """What is left of a variant's targets for a module that declares `archs`."""
+    if not module_archs or not targets or is_amd(targets[0]):
         return targets
     return parse(" ".join(targets)).narrowed(module_archs).targets

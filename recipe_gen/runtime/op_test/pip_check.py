@@ -14,6 +14,8 @@ def main(names: list[str]) -> int:
         f" requires {name}, which is not installed." for name in names if shutil.which(name)
     )
     lines = check.stdout.splitlines()
-    left = [line for line in lines if not line.endswith(excused)]
-    print("\n".join(left) or "No broken requirements found.")
-    return check.returncode if left or not lines else 0
+    remaining = [line for line in lines if not line.endswith(excused)]
+    print("\n".join(remaining) or "No broken requirements found.")
+    if lines and not remaining:  # every complaint was excused
+        return 0
+    return check.returncode

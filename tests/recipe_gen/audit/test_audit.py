@@ -4,12 +4,13 @@ import bz2
 import random
 import shutil
 import tarfile
+import zipfile
 
 import pytest
 
-from packages import KINDS, pack, rules
+from packages import KINDS, pack, rules, shared
 from recipe_gen import limits
-from recipe_gen.audit.rules import RULES
+from recipe_gen.audit.rules import RULE_NAMES
 from support import ROOT, TINY, build_tiny, edit, run
 
 SM_80, SM_90 = (f"-gencode=arch=compute_{code},code=sm_{code}" for code in (80, 90))
@@ -57,7 +58,26 @@ def test_no_device_code(audit, tmp_path, kind):
     assert rules(audit(pack(kind, tmp_path, files, label="cpu"))) == []
 
 
-def test_a_manifest_promises_modules_functions_and_archs(audit, sound, project, tmp_path):
+def test_a_wheel_that_is_named_for_cuda_and_only_calls_it(audit, tmp_path):
+    def wheel(name, code):
+        with zipfile.ZipFile(path := tmp_path / "a-1-py3-none-linux_x86_64.whl", "w") as archive:
+            archive.writestr("a-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+            archive.write(shared(tmp_path, code), "a.so")
+        return path
+
+    calls_cuda = 'const char* driver = "libcuda.so.1";'
+    report = audit(wheel("cuda-bindings", calls_cuda))
+    assert rules(report) == []
+    assert any(sentence.startswith("kernels: it calls CUDA") for sentence in report["not_checked"])
+
+    no_code = [("no-device-code", "error")]
+    assert rules(audit(wheel("cuda-bindings", calls_cuda), "--arch", "9.0")) == no_code
+    assert rules(audit(wheel("cuda-bindings", calls_cuda), "--cuda", "13.0")) == no_code
+    assert rules(audit(wheel("ops-cuda12x", calls_cuda))) == no_code
+    assert rules(audit(wheel("ops-cuda", "int built_for_the_cpu;"))) == no_code
+
+
+def test_a_manifest_sets_the_expected_modules_functions_and_archs(audit, sound, project, tmp_path):
     edit(project, "[matrix]", '[matrix]\narchs = "8.0 9.0"')
     (folder := tmp_path / "site").mkdir()
     shutil.copy(sound, folder / "other.so")
@@ -82,7 +102,7 @@ def test_a_manifest_promises_modules_functions_and_archs(audit, sound, project, 
         ("8.0+PTX", [("missing-arch", "error")], "GPUs after the A100"),
     ],
 )
-def test_promised_archs(audit, sound, arch, expected, who):
+def test_expected_archs(audit, sound, arch, expected, who):
     report = audit(sound, "--arch", arch)
     assert rules(report) == expected
     assert report["findings"][0]["affects"].startswith(f"Users of {who}:")
@@ -124,7 +144,7 @@ def test_every_rule_is_in_the_manual():
     manual = "".join(
         (ROOT / "docs/reference" / page).read_text() for page in ("audit.md", "loading.md")
     )
-    assert [rule for rule in RULES if f"`{rule}`" not in manual] == []
+    assert [rule for rule in RULE_NAMES if f"`{rule}`" not in manual] == []
 
 
 @pytest.mark.parametrize("kind", [*KINDS, ".so"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from packages import KINDS, pack, rules, shared, tar
-from recipe_gen.audit import promises
+from recipe_gen.audit import expectations
 from recipe_gen.audit.binaries import facts
 from recipe_gen.audit.report import build as build_report
 from recipe_gen.model import loading
@@ -79,7 +79,7 @@ def test_each_package_in_a_folder_is_audited(audit, cli, for_hopper, plain, tmp_
     assert cli("audit", dist)[0] == 2
 
 
-def test_a_pure_wheel_of_the_same_project_is_held_to_its_promises(audit, for_hopper, tmp_path):
+def test_a_pure_wheel_of_the_same_project_must_meet_the_expectations(audit, for_hopper, tmp_path):
     pack(".whl", tmp_path, {"k.so": for_hopper}, tag=LINUX)
     pure_wheel(tmp_path, "tiny")
     assert rules(audit(tmp_path, "--arch", "9.0")) == [("no-device-code", "error")]
@@ -115,7 +115,7 @@ def test_a_missing_decompressor_stops_the_audit(tmp_path, module):
     assert (result.returncode, f"the Python package {module}" in result.stdout) == (2, True)
 
 
-def test_code_in_an_unknown_packing_fails_a_promise(audit, for_hopper, tmp_path):
+def test_code_in_an_unknown_packing_fails_when_archs_are_expected(audit, for_hopper, tmp_path):
     data = bytearray(for_hopper)
     flags_at = data.index(bytes.fromhex("50ed55ba")) + 16 + 40
     struct.pack_into("<Q", data, flags_at, struct.unpack_from("<Q", data, flags_at)[0] | 1 << 16)
@@ -142,7 +142,7 @@ def test_a_listed_file_is_missing(audit, plain, tmp_path, kind, source, text):
 
 
 def test_the_record_in_a_conda_package(audit, plain, tmp_path):
-    def found(listed, *depends):
+    def broken_rules(listed, *depends):
         files = {
             "a.so": plain,
             f"{SITE}tiny-1.dist-info/RECORD": record(listed),
@@ -151,11 +151,13 @@ def test_the_record_in_a_conda_package(audit, plain, tmp_path):
         }
         return rules(audit(pack(".conda", tmp_path, files, depends, "x")))
 
-    assert found("tiny/a.pxd") == found("ns/__init__.py") == [("missing-file", "error")]
-    assert found("tiny/a.pxd", "libtiny 1 h0_0") == [("missing-file", "warning")]
-    assert found("ns/__init__.py", "ns") == []
+    assert (
+        broken_rules("tiny/a.pxd") == broken_rules("ns/__init__.py") == [("missing-file", "error")]
+    )
+    assert broken_rules("tiny/a.pxd", "libtiny 1 h0_0") == [("missing-file", "warning")]
+    assert broken_rules("ns/__init__.py", "ns") == []
     for harmless in ("tiny/include/a.h", "tiny/__pycache__/a.pyc", "../../../bin/tiny"):
-        assert found(harmless) == []
+        assert broken_rules(harmless) == []
 
 
 def test_a_package_for_many_pythons_with_a_module_for_one(audit, tmp_path):
@@ -262,14 +264,14 @@ def test_no_report_repeats_a_urls_credentials(cli, plain, tmp_path):
     url = "https://me:SECRET@example.invalid/torch.whl?token=SECRET"
     files = {"a.so": plain, "info/files": url.encode()}
     page = tmp_path / "page.html"
-    said = [
+    outputs = [
         *cli("audit", pack(".conda", tmp_path, files, label="x"), "--json", "--html", page),
         *cli("audit", pack(".whl", tmp_path, {"a.so": plain}, [f"torch @ {url} ; broken"], "x")),
         *cli("audit", pack(".conda", tmp_path, {"a.so": plain}, [f"<{url}"], "x")),
     ]
-    assert said[::3] == [1, 2, 2]
-    assert "https://example.invalid/torch.whl" in said[1]
-    assert "SECRET" not in f"{said} {page.read_text()}"
+    assert outputs[::3] == [1, 2, 2]
+    assert "https://example.invalid/torch.whl" in outputs[1]
+    assert "SECRET" not in f"{outputs} {page.read_text()}"
 
 
 def test_a_manifests_cost_grows_in_step_with_its_modules(plain, tmp_path):
@@ -285,8 +287,9 @@ def test_a_manifests_cost_grows_in_step_with_its_modules(plain, tmp_path):
         (manifest := tmp_path / "big.toml").write_text(text)
         package, project = facts.read(site), loading.load(manifest)
         with cProfile.Profile() as profile:
-            result = build_report(package, promises.gather(package, None, project, "none"), [])
-        assert result["findings"] == []
+            expected = expectations.gather(package, cuda="none", manifest=project)
+            result = build_report(package, expected, [])
+        assert result.findings == []
         return sum(entry.callcount for entry in profile.getstats())
 
     function_calls(2)  # loads the tables

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from packages import pack, rules, shared
-from recipe_gen.audit.binaries import needs
+from recipe_gen.audit.binaries import dependencies
 from recipe_gen.model import toolkits
 from support import TINY, build_tiny, run
 
@@ -35,6 +35,10 @@ def errors(*names):
     return [(name, "error") for name in names]
 
 
+def error_if(condition, name):
+    return errors(name) if condition else []
+
+
 def calling(*names):
     calls = " + ".join(f"{name}()" for name in names)
     return "".join(f"int {n}(void);\n" for n in names) + f"int f(void) {{ return {calls}; }}\n"
@@ -50,7 +54,7 @@ def stand_in(folder, soname, *symbols, flags=(), **paths):
     return shared(folder, code, f"-Wl,-soname,{soname}", *flags, name=soname, **paths)
 
 
-def held(*paths, folder="pkg"):
+def package_files(*paths, folder="pkg"):
     return {f"{folder}/{path.name}": path.read_bytes() for path in paths}
 
 
@@ -93,7 +97,7 @@ def test_avx(audit, tmp_path):
         for declared in (level - 1, level):
             depends = [f"_x86_64-microarch-level >={declared}"]
             report = audit(pack(".conda", tmp_path, files, depends, "cpu"))
-            assert rules(report) == errors("undeclared-avx") * (declared < level)
+            assert rules(report) == error_if(declared < level, "undeclared-avx")
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,7 @@ def test_avx(audit, tmp_path):
 )
 def test_a_single_instruction(audit, tmp_path, instructions, is_bad):
     library = shared(tmp_path, f'void f(void) {{ __asm__("{instructions}"); }}')
-    assert rules(audit(library)) == errors("undeclared-avx") * is_bad
+    assert rules(audit(library)) == error_if(is_bad, "undeclared-avx")
 
 
 def test_the_static_cuda_runtime_does_not_pass_for_dispatch(audit, tmp_path):
@@ -122,10 +126,10 @@ def test_the_static_cuda_runtime_does_not_pass_for_dispatch(audit, tmp_path):
 def test_libcuda(audit, tmp_path):
     library = shared(tmp_path, calling("cuInit"), stand_in(tmp_path, "libcuda.so.1", "cuInit"))
     assert rules(audit(library)) == errors("links-libcuda")
-    package = pack(".conda", tmp_path, held(library), ["__cuda"])
+    package = pack(".conda", tmp_path, package_files(library), ["__cuda"])
     assert rules(audit(package, "--cuda", "none")) == []
     module = shared(tmp_path, defining("PyInit_m"), name="m.so")
-    with_plugin = pack(".whl", tmp_path, held(library, module), label="x")
+    with_plugin = pack(".whl", tmp_path, package_files(library, module), label="x")
     assert rules(audit(with_plugin)) == [("links-libcuda", "warning")]
 
 
@@ -142,7 +146,7 @@ def test_libcuda(audit, tmp_path):
 )
 def test_rpaths(audit, tmp_path, path, needed, severity):
     library = shared(tmp_path, PLAIN, stand_in(tmp_path, needed), runpath=path)
-    assert rules(audit(library)) == [("bad-rpath", severity)] * bool(severity)
+    assert rules(audit(library)) == ([("bad-rpath", severity)] if severity else [])
 
 
 def test_a_library_that_is_needed_by_its_path(audit, tmp_path):
@@ -193,14 +197,16 @@ def test_a_library_that_is_needed_by_its_path(audit, tmp_path):
 )
 def test_pins(audit, tmp_path, kind, needed, loose, pinned):
     symbol = "unused" if ".so." in needed else C10
-    files = held(shared(tmp_path, calling(symbol), stand_in(tmp_path, needed, symbol)))
+    files = package_files(shared(tmp_path, calling(symbol), stand_in(tmp_path, needed, symbol)))
 
-    def found(need, **more):
+    def broken_rules(need, **more):
         return rules(audit(pack(kind, tmp_path, files | more, [need], "x"), "--cuda", "none"))
 
-    assert {need: found(need) for need in loose} == dict.fromkeys(loose, errors("unpinned-library"))
-    assert {need: found(need) for need in pinned} == {need: [] for need in pinned}
-    assert found(loose[0], **{f"libs/{needed}": b""}) == []
+    assert {need: broken_rules(need) for need in loose} == dict.fromkeys(
+        loose, errors("unpinned-library")
+    )
+    assert {need: broken_rules(need) for need in pinned} == {need: [] for need in pinned}
+    assert broken_rules(loose[0], **{f"libs/{needed}": b""}) == []
 
 
 @pytest.mark.parametrize(
@@ -214,9 +220,24 @@ def test_pins(audit, tmp_path, kind, needed, loose, pinned):
     ],
 )
 def test_match_specs(spec, series):
-    need = needs.of_conda(spec)
-    assert (need.name, needs.series([need])) == ("a", series)
-    assert need.build == "cuda*" * ("cuda*" in spec)
+    dependency = dependencies.from_conda(spec)
+    assert (dependency.name, dependencies.minor_releases([dependency])) == ("a", series)
+    assert dependency.build == ("cuda*" if "cuda*" in spec else "")
+
+
+@pytest.mark.parametrize(
+    ("spec", "admitted"),
+    [
+        ("pytorch 2.5", ["2.5.0"]),
+        ("pytorch=2.5", ["2.5.0", "2.5.1"]),
+        ("pytorch 2.5.*", ["2.5.0", "2.5.1"]),
+        ("pytorch (>=2.5,<2.5.1)|2.6", ["2.5.0", "2.6.0"]),
+        ("pytorch >=2.5,<2.5z", []),  # conda sorts this before 2.5, and PEP 440 cannot read it
+    ],
+)
+def test_a_match_spec_means_what_it_does_to_conda(spec, admitted):
+    dependency = dependencies.from_conda(spec)
+    assert list(filter(dependency.admits, ["2.4.0", "2.5.0", "2.5.1", "2.6.0"])) == admitted
 
 
 def test_torchs_stable_abi_needs_no_pin(audit, tmp_path):
@@ -224,7 +245,7 @@ def test_torchs_stable_abi_needs_no_pin(audit, tmp_path):
     cudart = stand_in(tmp_path, "libcudart.so.13")
 
     def report(symbols, *depends):
-        files = held(shared(tmp_path, calling(*symbols), torch, cudart))
+        files = package_files(shared(tmp_path, calling(*symbols), torch, cudart))
         return audit(pack(".whl", tmp_path, files, depends, "x", "py3-none-any"))
 
     stable = report(["aoti_torch_get_dim"], "torch>=2.11")
@@ -234,7 +255,7 @@ def test_torchs_stable_abi_needs_no_pin(audit, tmp_path):
 
 
 def test_cuda_from_an_extra_is_a_warning(audit, tmp_path):
-    files = held(shared(tmp_path, PLAIN, stand_in(tmp_path, "libcublas.so.13")))
+    files = package_files(shared(tmp_path, PLAIN, stand_in(tmp_path, "libcublas.so.13")))
     wheel = pack(".whl", tmp_path, files, ['nvidia-cublas~=13.0; extra == "cuda"'], "x")
     assert rules(audit(wheel)) == [("unpinned-library", "warning")]
 
@@ -272,7 +293,7 @@ def test_a_cuda_library_that_is_called_is_linked(audit, tmp_path, symbol, soname
 )
 def test_calls_that_another_library_may_serve(audit, tmp_path, symbol, linked, is_doubtful):
     report = audit(shared(tmp_path, calling(symbol), stand_in(tmp_path, linked)))
-    assert rules(report) == errors("unlinked-library") * (not is_doubtful)
+    assert rules(report) == error_if(not is_doubtful, "unlinked-library")
     assert unchecked(report, "calls to lib") == is_doubtful
 
 
@@ -292,7 +313,7 @@ def test_relocatable_code_needs_its_device_link(audit, tmp_path):
         run(*nvcc, "-shared", *flags, "k.o", "-o", library := tmp_path / "k.so", cwd=tmp_path)
         run("patchelf", "--remove-rpath", library)
         assert ("__cudaRegisterLinkedBinary" in dlopen(library)) == bool(flags)
-        assert rules(audit(library, "--arch", "8.0")) == errors("no-device-link") * bool(flags)
+        assert rules(audit(library, "--arch", "8.0")) == error_if(flags, "no-device-link")
 
 
 @pytest.mark.parametrize(
@@ -309,23 +330,24 @@ def test_relocatable_code_needs_its_device_link(audit, tmp_path):
         (".deb", "x", ["libcudart13"], []),
     ],
 )
-def test_the_promised_cuda(audit, tmp_path, kind, label, depends, flags):
+def test_the_cuda_that_a_package_is_for(audit, tmp_path, kind, label, depends, flags):
     sonames = {"libcudart.so.12": True, "libcufft.so.11": True}
     sonames |= {"libcudart.so.13": False, "libcufft.so.12": False, "libcusparse.so.12": False}
     library = shared(tmp_path, PLAIN)
     for soname, is_wrong in sonames.items():
         run("patchelf", "--add-needed", soname, "--output", tmp_path / "b.so", library)
-        report = audit(pack(kind, tmp_path, held(tmp_path / "b.so"), depends, label), *flags)
-        found = [f for f in report["findings"] if f["rule"] == "wrong-cuda-runtime"]
-        assert [(f["severity"], soname in f["evidence"]) for f in found] == [
-            ("error", True)
-        ] * is_wrong
+        report = audit(
+            pack(kind, tmp_path, package_files(tmp_path / "b.so"), depends, label), *flags
+        )
+        findings = [f for f in report["findings"] if f["rule"] == "wrong-cuda-runtime"]
+        expected = [("error", True)] if is_wrong else []
+        assert [(f["severity"], soname in f["evidence"]) for f in findings] == expected
 
 
 def test_one_build_for_each_cuda_and_bundled_runtimes(audit, tmp_path):
     def severities(cuda):
-        found = audit(tmp_path / "pkg", "--cuda", cuda)["findings"]
-        return [f["severity"] for f in found if f["rule"] == "wrong-cuda-runtime"]
+        findings = audit(tmp_path / "pkg", "--cuda", cuda)["findings"]
+        return [f["severity"] for f in findings if f["rule"] == "wrong-cuda-runtime"]
 
     runtimes = {major: stand_in(tmp_path, f"libcudart.so.{major}") for major in (12, 13)}
     for major, runtime in runtimes.items():
@@ -342,7 +364,7 @@ def test_one_build_for_each_cuda_and_bundled_runtimes(audit, tmp_path):
 def test_the_glibc_floor(audit, tmp_path):
     (tmp_path / "versions").write_text("GLIBC_2.32 { late; };")
     libm = stand_in(tmp_path, "libm.so.6", "late", flags=["-Wl,--version-script=versions"])
-    files = held(library := shared(tmp_path, calling("late"), libm))
+    files = package_files(library := shared(tmp_path, calling("late"), libm))
     for minor in (28, 32):
         tag = f"py3-none-manylinux_2_{minor}_x86_64"
         for kind, more, options in [
@@ -353,7 +375,7 @@ def test_the_glibc_floor(audit, tmp_path):
             (".deb", {}, {"depends": [f"libc6 (>= 2.{minor})"]}),
         ]:
             report = audit(pack(kind, tmp_path, files | more, label="x", **options))
-            assert rules(report) == errors("glibc-floor") * (minor < 32)
+            assert rules(report) == error_if(minor < 32, "glibc-floor")
             assert not unchecked(report, "glibc")
     old = audit(pack(".whl", tmp_path, files, label="x", tag="py3-none-manylinux2014_x86_64"))
     assert "late@GLIBC_2.32" in old["findings"][0]["evidence"]
@@ -379,12 +401,14 @@ def test_misaligned_segments(audit, tmp_path):
     overwrite(library, code + 8, "<Q", offset - 4096)
     overwrite(library, code + 48, "<Q", 2**21)
     for minor in (28, 35):
-        wheel = pack(".whl", tmp_path, held(library), (), "x", f"a-b-manylinux_2_{minor}_x86_64")
-        assert rules(audit(wheel)) == errors("misaligned-segment") * (minor < 35)
+        wheel = pack(
+            ".whl", tmp_path, package_files(library), (), "x", f"a-b-manylinux_2_{minor}_x86_64"
+        )
+        assert rules(audit(wheel)) == error_if(minor < 35, "misaligned-segment")
 
 
 def test_another_processor(audit, tmp_path):
-    files = held(library := shared(tmp_path, PLAIN))
+    files = package_files(library := shared(tmp_path, PLAIN))
     for kind, options, is_wrong in [
         (".whl", {"tag": "py3-none-linux_aarch64"}, True),
         (".conda", {"subdir": "linux-aarch64"}, True),
@@ -392,13 +416,13 @@ def test_another_processor(audit, tmp_path):
         (".conda", {"subdir": "linux-64"}, False),
     ]:
         report = audit(pack(kind, tmp_path, files, label="x", **options))
-        assert rules(report) == errors("wrong-platform") * is_wrong
+        assert rules(report) == error_if(is_wrong, "wrong-platform")
     overwrite(library, 18, "<H", 21)
     assert "No such file" in dlopen(library)
-    assert rules(audit(pack(".deb", tmp_path, held(library), label="x"))) == errors(
+    assert rules(audit(pack(".deb", tmp_path, package_files(library), label="x"))) == errors(
         "wrong-platform"
     )
-    beside = files | held(library, folder="ppc64le")
+    beside = files | package_files(library, folder="ppc64le")
     assert rules(audit(pack(".conda", tmp_path, beside, label="x", subdir="linux-64"))) == []
 
 
@@ -414,19 +438,19 @@ def test_what_dlopen_refuses(audit, tmp_path, flags):
 
 
 def test_a_modules_name_and_its_python(audit, tmp_path):
-    def found(tag, *names):
+    def broken_rules(tag, *names):
         files = dict.fromkeys(names, module.read_bytes())
         return rules(audit(pack(".whl", tmp_path, files, label="x", tag=f"{tag}-linux_x86_64")))
 
     module = shared(tmp_path, defining("PyInit_m"), name=f"other{SUFFIX}")
-    said = run(sys.executable, "-c", "import other", cwd=tmp_path, check=False).stdout
-    assert "does not define module export function" in said
+    output = run(sys.executable, "-c", "import other", cwd=tmp_path, check=False).stdout
+    assert "does not define module export function" in output
     assert rules(audit(module)) == (wrong := errors("unimportable-module"))
     old, new = (f"m.cpython-{python}-x86_64-linux-gnu.so" for python in (311, 312))
-    assert found("cp312-cp312", old) == found("cp311-abi3", old) == wrong
-    assert found("cp312-cp312", new.replace("x86_64", "aarch64")) == wrong
-    assert found("cp312-cp312", new) == found("cp312-cp312", old, new) == []
-    assert found("cp311-abi3", "m.abi3.so", "m/__init__.abi3.so") == []
+    assert broken_rules("cp312-cp312", old) == broken_rules("cp311-abi3", old) == wrong
+    assert broken_rules("cp312-cp312", new.replace("x86_64", "aarch64")) == wrong
+    assert broken_rules("cp312-cp312", new) == broken_rules("cp312-cp312", old, new) == []
+    assert broken_rules("cp311-abi3", "m.abi3.so", "m/__init__.abi3.so") == []
     files = {old: module.read_bytes()}
     assert (
         rules(audit(pack(".conda", tmp_path, files, ["python_abi 3.12.* *_cp312"], "x"))) == wrong
@@ -458,8 +482,8 @@ def test_the_search_in_an_environment(audit, env, tmp_path, paths, loads):
     inner.symlink_to(inner.rename(inner.with_name("libinner.so.1.2")).name)
     outer = stand_in(env / "lib", "libouter.so", "outer", flags=[inner])
     library = shared(tmp_path, calling("outer", "PyLong_FromLong"), outer, **paths)
-    report, complaint = installed(audit, env, held(library))
-    assert (not complaint, rules(report)) == (loads, errors("missing-library") * (not loads))
+    report, complaint = installed(audit, env, package_files(library))
+    assert (not complaint, rules(report)) == (loads, error_if(not loads, "missing-library"))
     assert not unchecked(report, "--prefix")
     assert unchecked(audit(library), "Pass --prefix")
 
@@ -484,9 +508,9 @@ def test_symbols_and_their_versions(audit, env, tmp_path, script, complaint):
         tmp_path, code, provider("V1 { old; }; V2 { new; };"), rpath="$ORIGIN/../../.."
     )
     provider(script)
-    report, said = installed(audit, env, held(library))
-    assert (complaint in said, bool(said)) == (True, bool(complaint))
-    assert rules(report) == errors("undefined-symbol") * bool(complaint)
+    report, output = installed(audit, env, package_files(library))
+    assert (complaint in output, bool(output)) == (True, bool(complaint))
+    assert rules(report) == error_if(complaint, "undefined-symbol")
 
 
 def test_what_import_torch_has_loaded(audit, env, tmp_path):
@@ -498,9 +522,9 @@ def test_what_import_torch_has_loaded(audit, env, tmp_path):
     module = shared(torch, PLAIN, c10, name=f"_C{SUFFIX}", rpath="$ORIGIN/lib")
     first = f"ctypes.CDLL('{deps}', ctypes.RTLD_GLOBAL); ctypes.CDLL('{module}')"
     for symbol, loads in [(C10, True), (C10 + "b", False)]:
-        files = held(shared(tmp_path, calling(symbol, "cudaMalloc"), c10))
+        files = package_files(shared(tmp_path, calling(symbol, "cudaMalloc"), c10))
         report, complaint = installed(audit, env, files, first, ["torch==2.8.0"])
-        assert (not complaint, rules(report)) == (loads, errors("undefined-symbol") * (not loads))
+        assert (not complaint, rules(report)) == (loads, error_if(not loads, "undefined-symbol"))
     without_torch = shared(tmp_path, calling("cudaMalloc"), cudart)
     assert rules(audit(without_torch, "--prefix", env)) == [("missing-library", "warning")]
 
@@ -508,9 +532,9 @@ def test_what_import_torch_has_loaded(audit, env, tmp_path):
 def test_a_bundled_library_that_no_rpath_reaches(audit, env, tmp_path):
     inner = stand_in(tmp_path, "libinner.so", "inner")
     for rpath, loads in [("$ORIGIN", True), ("$ORIGIN/lib", False)]:
-        files = held(inner, shared(tmp_path, calling("inner"), inner, rpath=rpath))
+        files = package_files(inner, shared(tmp_path, calling("inner"), inner, rpath=rpath))
         report, complaint = installed(audit, env, files)
-        assert (not complaint, rules(report)) == (loads, errors("missing-library") * (not loads))
+        assert (not complaint, rules(report)) == (loads, error_if(not loads, "missing-library"))
         assert rules(audit(pack(".whl", tmp_path, files, label="x"))) == rules(report)
     report, _ = installed(audit, env, files | {"pkg/__init__.py": "ctypes.CDLL(inner)"})
     assert (rules(report), unchecked(report, "libinner.so: no RPATH")) == ([], True)
@@ -525,20 +549,20 @@ def test_a_conda_packages_links_and_its_pythons_rpath(audit, tmp_path):
     for target, loads in [("libinner.so.1.2", True), ("gone", False), ("libinner.so.1", False)]:
         package = pack(".conda", tmp_path, files | {"lib/libinner.so.1": Path(target)}, label="x")
         report = audit(package, "--prefix", sys.prefix)
-        assert rules(report) == errors("missing-library") * (not loads)
+        assert rules(report) == error_if(not loads, "missing-library")
 
 
 def test_the_driver_and_allowed_libraries_may_be_absent(audit, env, project, tmp_path):
-    def found(symbols, soname, *flags):
+    def broken_rules(symbols, soname, *flags):
         library = shared(tmp_path, calling(*symbols), stand_in(tmp_path, soname, symbols[0]))
         report = audit(library, "--prefix", env, *flags)
         return [rule for rule, _ in rules(report) if rule != "links-libcuda"]
 
-    assert found(["cuInit"], "libcuda.so.1") == []
-    assert found(["cuInit", "other"], "libcuda.so.1") == ["undefined-symbol"]
-    assert found(["other"], "libvendor.so.1") == ["missing-library"]
+    assert broken_rules(["cuInit"], "libcuda.so.1") == []
+    assert broken_rules(["cuInit", "other"], "libcuda.so.1") == ["undefined-symbol"]
+    assert broken_rules(["other"], "libvendor.so.1") == ["missing-library"]
     project.write_text(project.read_text() + '[build]\nmissing-libraries = ["libvendor.so*"]\n')
-    assert found(["other"], "libvendor.so.1", "--manifest", project, "--cuda", "none") == []
+    assert broken_rules(["other"], "libvendor.so.1", "--manifest", project, "--cuda", "none") == []
 
 
 def test_an_environment_with_no_python_or_a_damaged_library(audit, cli, tmp_path):
@@ -554,7 +578,7 @@ def test_an_environment_with_no_python_or_a_damaged_library(audit, cli, tmp_path
 def test_a_module_for_another_python_than_the_environments(audit, env, tmp_path):
     for name, is_wrong in [(f"m{SUFFIX}", False), ("m.cpython-37m-x86_64-linux-gnu.so", True)]:
         report = audit(shared(tmp_path, defining("PyInit_m"), name=name), "--prefix", env)
-        assert rules(report) == errors("unimportable-module") * is_wrong
+        assert rules(report) == error_if(is_wrong, "unimportable-module")
 
 
 def test_files_with_no_sections_or_only_debugging_data(audit, tmp_path):

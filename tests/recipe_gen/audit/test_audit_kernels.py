@@ -10,6 +10,7 @@ import pytest
 
 import specimens
 from recipe_gen.runtime.gpucode import kernels, names
+from recipe_gen.runtime.gpucode.kernels import Emptiness
 from specimens import FAILS, NATIVE, PTX, SPECIMENS, codes
 from support import TINY, run
 
@@ -36,7 +37,7 @@ def build(tmp_path):
     return call
 
 
-def found(report):
+def findings_in(report):
     """Without the RPATH that conda's compilers add."""
     findings = (f for f in report["findings"] if f["rule"] != "bad-rpath")
     return [(f["rule"], f["severity"], *f["names"]) for f in findings]
@@ -44,7 +45,7 @@ def found(report):
 
 def verdict(report):
     runs = report["modules"][0]["gpus"]["H100"]["runs"]
-    errors = {rule for rule, severity, *_ in found(report) if severity == "error"}
+    errors = {rule for rule, severity, *_ in findings_in(report) if severity == "error"}
     if runs == "none" or "no-device-link" in errors:
         assert errors - {"ptx-only"}
         return FAILS
@@ -91,16 +92,16 @@ def test_nvccs_link_stub_is_neither_code_nor_a_fault(audit, tmp_path):
     script += "echo 'int f;' > h.c; nvcc -arch=sm_80 -Xcompiler -fPIC -shared h.c -o cpu.so"
     run("sh", "-ec", script, cwd=tmp_path)
     report = audit(tmp_path / "gpu.so", "--arch", "8.0+PTX")
-    assert (found(report), report["modules"][0]["targets"]) == ([], ["sm_80", "compute_80"])
-    assert found(audit(tmp_path / "cpu.so", "--arch", "8.0")) == [("no-device-code", "error")]
+    assert (findings_in(report), report["modules"][0]["targets"]) == ([], ["sm_80", "compute_80"])
+    assert findings_in(audit(tmp_path / "cpu.so", "--arch", "8.0")) == [("no-device-code", "error")]
 
 
 def test_specific_code_stands_for_its_own_gpu_alone(audit, build):
     library = build("__global__ void k(int* x) { *x = 1; }", "sm_87 sm_90a sm_100a compute_100a")
-    assert found(audit(library, "--arch", "9.0")) == []
-    assert found(audit(library, "--arch", "10.0")) == [("missing-arch", "warning", "k")]
+    assert findings_in(audit(library, "--arch", "9.0")) == []
+    assert findings_in(audit(library, "--arch", "10.0")) == [("missing-arch", "warning", "k")]
     for arch in ("8.9", "10.3", "9.0+PTX"):
-        assert found(audit(library, "--arch", arch)) == [("missing-arch", "error", "k")]
+        assert findings_in(audit(library, "--arch", arch)) == [("missing-arch", "error", "k")]
 
 
 def test_kernels_that_are_empty_on_purpose_are_told_apart(audit, build):
@@ -112,15 +113,15 @@ def test_kernels_that_are_empty_on_purpose_are_told_apart(audit, build):
     text += guarded("template <class T> __global__ void cast(T* x)", "__CUDA_ARCH__ >= 800")
     text += "void* used[] = {(void*)gemm<Sm90>, (void*)maybe<true>, (void*)maybe<false>,"
     library = build(f"#include <cstdio>\n{text} (void*)cast<nv_bfloat16>}};", "sm_75 sm_80 sm_90")
-    assert found(audit(library, "--arch", "8.0 9.0")) == []
-    assert found(audit(library, "--arch", "7.5")) == [("empty-kernel", "error", "cast<bf16>")]
+    assert findings_in(audit(library, "--arch", "8.0 9.0")) == []
+    assert findings_in(audit(library, "--arch", "7.5")) == [("empty-kernel", "error", "cast<bf16>")]
 
 
 def test_a_kernel_that_is_empty_on_the_arch_it_is_named_for(audit, build):
     text = guarded("__global__ void gemm_sm90(int* x)", "__CUDA_ARCH_FEAT_SM90_ALL")
     library = build(text + "__global__ void other(int* x) { *x = 1; }", "sm_80 sm_90")
-    assert found(audit(library, "--arch", "8.0")) == []
-    assert found(audit(library, "--arch", "9.0")) == [("empty-kernel", "error", "gemm_sm90")]
+    assert findings_in(audit(library, "--arch", "8.0")) == []
+    assert findings_in(audit(library, "--arch", "9.0")) == [("empty-kernel", "error", "gemm_sm90")]
 
 
 @pytest.mark.parametrize("mode", ["-cubin", "-ptx"])
@@ -133,7 +134,7 @@ def test_each_way_to_be_empty_on_each_arch(tmp_path, mode):
         run("nvcc", mode, f"-arch={arch}", "k.cu", "-o", "k", cwd=tmp_path)
         code = (tmp_path / "k").read_bytes()
         assert kernels.target_of(code).partition("_")[2] == arch.partition("_")[2]
-        empty = {"returns": kernels.RETURNS, "traps": kernels.TRAPS, "asserts": kernels.TRAPS}
+        empty = {"returns": Emptiness.RETURNS, "traps": Emptiness.TRAPS, "asserts": Emptiness.TRAPS}
         assert kernels.image(code, mode == "-ptx") == (set(bodies), empty), arch
 
 
@@ -142,22 +143,22 @@ def test_loose_files_are_read_and_count_together(audit, build, tmp_path):
     build(text, "sm_75", "p/k75.cubin", "-cubin")
     (folder / "empty.ptx").touch()
     report = audit(folder, "--arch", "8.0 9.0")
-    assert found(report) == [("missing-arch", "error", "k"), ("unreadable-code", "error")]
+    assert findings_in(report) == [("missing-arch", "error", "k"), ("unreadable-code", "error")]
     assert any("empty.ptx" in sentence for sentence in audit(folder)["not_checked"])
     (folder / "empty.ptx").unlink()
     build(text, "sm_80", "p/k80.cubin", "-cubin")
     build(text, "compute_90", "p/k.PTX", "-ptx")
-    assert found(audit(folder, "--arch", "8.0 9.0")) == [("ptx-only", "warning", "k")]
-    assert found(audit(folder, "--arch", "7.5")) == [("empty-kernel", "error", "k")]
+    assert findings_in(audit(folder, "--arch", "8.0 9.0")) == [("ptx-only", "warning", "k")]
+    assert findings_in(audit(folder, "--arch", "7.5")) == [("empty-kernel", "error", "k")]
     fatbin = build(text, "sm_80 sm_100", "k.fatbin", "-fatbin")
-    assert found(audit(fatbin, "--arch", "8.0 10.0")) == []
-    assert found(audit(fatbin, "--arch", "9.0")) == [("missing-arch", "error", "k")]
+    assert findings_in(audit(fatbin, "--arch", "8.0 10.0")) == []
+    assert findings_in(audit(fatbin, "--arch", "9.0")) == [("missing-arch", "error", "k")]
 
 
 def test_a_static_library_is_judged(audit, build):
     archive = build("__global__ void k(int* x) { *x = 1; }", "sm_75", "p/libk.a", "-lib")
-    assert found(audit(archive.parent, "--arch", "7.5")) == []
-    assert found(audit(archive.parent, "--arch", "8.0")) == [("missing-arch", "error", "k")]
+    assert findings_in(audit(archive.parent, "--arch", "7.5")) == []
+    assert findings_in(audit(archive.parent, "--arch", "8.0")) == [("missing-arch", "error", "k")]
 
 
 def test_against_an_older_build(audit, build):
@@ -171,8 +172,8 @@ def test_against_an_older_build(audit, build):
         source(["float", "double", "nv_bfloat16"], gone, late), "sm_75 sm_80 sm_90", "old.so"
     )
     new = build(source(["float"], guarded("__global__ void late(int* x)")), "sm_80 compute_90")
-    assert found(audit(old, "--against", old)) == []
-    assert found(audit(new, "--against", old)) == [
+    assert findings_in(audit(old, "--against", old)) == []
+    assert findings_in(audit(new, "--against", old)) == [
         ("lost-gpu", "error", "T4 (sm_75)"),
         ("lost-kernel", "error", "gone"),
         ("lost-kernel", "error", "late"),

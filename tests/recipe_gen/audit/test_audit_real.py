@@ -28,8 +28,8 @@ def audit(*arguments):
 def listed(cuobjdump, path):
     """How many fatbins have each target. cuobjdump leaves out the suffix f."""
     text = run(cuobjdump, "-lelf", "-lptx", path, check=False).stdout
-    found = re.findall(r"\.sm_(\w+?)f?\.(cubin|ptx)$", text, re.MULTILINE)
-    return collections.Counter(("sm_" if kind == "cubin" else "compute_") + a for a, kind in found)
+    images = re.findall(r"\.sm_(\w+?)f?\.(cubin|ptx)$", text, re.MULTILINE)
+    return collections.Counter(("sm_" if kind == "cubin" else "compute_") + a for a, kind in images)
 
 
 def read(path):
@@ -78,8 +78,11 @@ def test_conda_forges_deepspeed(tmp_path):
     report = audit(urllib.request.urlretrieve(url, tmp_path / url.rpartition("/")[2])[0])
     every = [f"sm_{code}" for code in (60, 61, 70, 75, 80, 86, 89, 90)]
     assert sorted(module["targets"][:8] for module in report["modules"]) == [[]] + [every] * 14
-    found = {(f["rule"], Path(f["file"]).name.partition(".")[0]) for f in report["findings"]}
-    assert {("undeclared-avx", "cpu_adam_op"), ("missing-bf16", "transformer_inference_op")} < found
+    findings = {(f["rule"], Path(f["file"]).name.partition(".")[0]) for f in report["findings"]}
+    assert {
+        ("undeclared-avx", "cpu_adam_op"),
+        ("missing-bf16", "transformer_inference_op"),
+    } < findings
 
 
 @slow

@@ -142,8 +142,8 @@ def test_real_wheels_against_cuobjdump(tmp_path):
         for binary in facts.read(windows.downloaded(name, tmp_path / "wheels")).binaries:
             path = folder / binary.name
             text = wine(cuobjdump, "-lelf", "-lptx", windows.on_z(path), check=False).stdout
-            found = re.findall(r"\.sm_(\w+?)f?\.(cubin|ptx)\s*$", text, re.MULTILINE)
-            listed = [("sm_" if kind == "cubin" else "compute_") + arch for arch, kind in found]
+            images = re.findall(r"\.sm_(\w+?)f?\.(cubin|ptx)\s*$", text, re.MULTILINE)
+            listed = [("sm_" if kind == "cubin" else "compute_") + arch for arch, kind in images]
             read = [target.rstrip("f") for fatbin in fatbins(path) for target in fatbin]
             assert sorted(read) == sorted(listed), binary.name
             if not listed:

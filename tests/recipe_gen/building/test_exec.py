@@ -33,7 +33,7 @@ def gencode(*codes):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "expected", "said"),
+    ("project_flags", "expected", "message"),
     [
         ([], ASKED, "archs: none -> compute_100 sm_100 sm_80"),
         (gencode(75, 86), ASKED, "archs: sm_75 sm_86 -> "),
@@ -48,14 +48,14 @@ def gencode(*codes):
     ],
 )
 def test_archs_are_the_asked_ones_but_for_a_floor_and_targets_like_90a(
-    forced, tmp_path, theirs, expected, said
+    forced, tmp_path, project_flags, expected, message
 ):
-    assert said in forced("nvcc", "-c", KERNEL, *theirs)
+    assert message in forced("nvcc", "-c", KERNEL, *project_flags)
     assert fatbins(tmp_path / "kernel.o") == [expected]
 
 
 @pytest.mark.parametrize(
-    ("theirs", "asked", "expected"),
+    ("project_flags", "asked", "expected"),
     [
         ("sm_80 compute_80 sm_90a", "8.0 9.0+PTX", "sm_80 sm_90 sm_90a compute_90"),
         (
@@ -72,13 +72,13 @@ def test_archs_are_the_asked_ones_but_for_a_floor_and_targets_like_90a(
         ("sm_90", "8.0+PTX 9.0 10.0", "sm_90 compute_90 sm_100"),
     ],
 )
-def test_no_gpu_is_taken_away(forced, tmp_path, theirs, asked, expected):
-    forced("nvcc", "-c", KERNEL, *codes(theirs).split(), arch=asked)
+def test_no_gpu_is_taken_away(forced, tmp_path, project_flags, asked, expected):
+    forced("nvcc", "-c", KERNEL, *codes(project_flags).split(), arch=asked)
     assert fatbins(tmp_path / "kernel.o") == [set(expected.split())]
 
 
 @pytest.mark.parametrize(
-    ("refused", "theirs", "expected", "said"),
+    ("refused", "project_flags", "expected", "message"),
     [
         ("< 900", "sm_90", "sm_90 compute_90", "LEFT OUT sm_80"),
         (
@@ -89,11 +89,13 @@ def test_no_gpu_is_taken_away(forced, tmp_path, theirs, asked, expected):
         ),
     ],
 )
-def test_what_builds_plainly_builds_forced(forced, tmp_path, refused, theirs, expected, said):
+def test_what_builds_plainly_builds_forced(
+    forced, tmp_path, refused, project_flags, expected, message
+):
     guard = f"#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ {refused}\n#error no\n#endif\n"
     (tmp_path / "k.cu").write_text(guard + KERNEL.read_text())
-    out = forced("nvcc", "-c", "k.cu", *codes(theirs).split(), arch="8.0 9.0")
-    assert (said in out, "error" in out) == (True, False)
+    out = forced("nvcc", "-c", "k.cu", *codes(project_flags).split(), arch="8.0 9.0")
+    assert (message in out, "error" in out) == (True, False)
     assert fatbins(tmp_path / "k.o") == [set(expected.split())]
 
 
@@ -255,8 +257,8 @@ def test_bad_input_runs_nothing(tmp_path, arguments, message):
 
 def test_rewriting_for_cuda_11_2_uses_only_flags_that_it_has():
     target = {"archs": ["60", "86"], "ptx": ["86"], "keep_floor": True}
-    given = calls.parse(["-c", "a.cu", *gencode(35, 70)], is_nvcc=True)
-    call, _ = next(gpu_flags.attempts(given, target, is_nvcc=True))
+    parsed = calls.parse(["-c", "a.cu", *gencode(35, 70)], is_nvcc=True)
+    call, _ = next(gpu_flags.attempts(parsed, target, is_nvcc=True))
     assert calls.written(call, True, "") == [
         "-c",
         "a.cu",

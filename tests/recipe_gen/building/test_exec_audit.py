@@ -247,5 +247,5 @@ def test_no_value_from_the_environment_is_printed(outcome, project):
     assert project.with_name("seen.txt").read_text() == "SECRET1/simple SECRET2 SECRET2\n"
     assert (code, "SECRET" in out) == (0, False)
     assert "TINY_CUDA=1 INDEX=$PRIVATE/simple KEY=$KEY COPY=$KEY" in out
-    said = recipe_gen("exec", "--", "KEY=SECRET", "true", cwd=project.parent, check=False)
-    assert (said.returncode, "SECRET" in said.stdout) == (2, False)
+    result = recipe_gen("exec", "--", "KEY=SECRET", "true", cwd=project.parent, check=False)
+    assert (result.returncode, "SECRET" in result.stdout) == (2, False)

@@ -119,7 +119,7 @@ def test_a_program_that_asks_for_the_gpu_is_answered_during_the_build_only(
 
 
 @pytest.mark.parametrize(("folder", "major"), [("cu13", 13), ("curand", 13), ("curand", 12)])
-def test_nvidias_wheels_lend_what_the_toolkit_lacks(forced, tmp_path, folder, major):
+def test_nvidias_wheels_supply_what_the_toolkit_lacks(forced, tmp_path, folder, major):
     site = tmp_path / "site"
     wheel = site / "nvidia" / folder
     for made in (wheel / "include", wheel / "lib", site / f"nvidia_curand_cu{major}-1.dist-info"):
@@ -131,9 +131,9 @@ def test_nvidias_wheels_lend_what_the_toolkit_lacks(forced, tmp_path, folder, ma
     library = ("-shared", f"-Wl,-soname,{soname}", "-o", wheel / "lib" / soname)
     run(os.environ["CC"], tmp_path / "r.c", *library)
     (tmp_path / "k.cu").write_text("#include <curand.h>\nint main() { curandGetVersion(0); }\n")
-    said = forced(
+    output = forced(
         "nvcc", "k.cu", "-lcurand", arch="8.0", env={"PYTHONPATH": f"{ROOT}:{site}"}, check=False
     )
-    assert ("From NVIDIA's wheels: libcurand\n" in said) == (major == 13), said
-    assert (tmp_path / "a.out").exists() == (major == 13), said
+    assert ("From NVIDIA's wheels: libcurand\n" in output) == (major == 13), output
+    assert (tmp_path / "a.out").exists() == (major == 13), output
     assert major == 12 or b"links-" not in (tmp_path / "a.out").read_bytes()

@@ -22,8 +22,8 @@ HIPCC = ("hipcc", "-x", "hip", "-include", "hip/hip_runtime.h", "-fPIC")
 
 @pytest.fixture(scope="module")
 def release():
-    said = run_on_debian("HIP_PLATFORM=amd", "hipcc", "--offload-arch=gfx906", "--version").stdout
-    return re.search(r"HIP version: (\d+\.\d+)", said)[1]
+    output = run_on_debian("HIP_PLATFORM=amd", "hipcc", "--offload-arch=gfx906", "--version").stdout
+    return re.search(r"HIP version: (\d+\.\d+)", output)[1]
 
 
 def forced(folder, *arguments, **options):
@@ -55,8 +55,10 @@ def test_exec_builds_exactly_the_asked_archs(tmp_path, release, theirs):
 
 def test_exec_answers_probes_and_hides_nvcc(tmp_path, release):
     script = "rocminfo; rocm_agent_enumerator; echo $PYTORCH_ROCM_ARCH; ! command -v nvcc"
-    said = forced(tmp_path, "--rocm", release, "--arch", "gfx906", "--", "sh", "-c", script).stdout
-    assert re.search(r"Name: +gfx906\n.*\ngfx906\ngfx906\n", said)
+    output = forced(
+        tmp_path, "--rocm", release, "--arch", "gfx906", "--", "sh", "-c", script
+    ).stdout
+    assert re.search(r"Name: +gfx906\n.*\ngfx906\ngfx906\n", output)
 
 
 @pytest.mark.parametrize(

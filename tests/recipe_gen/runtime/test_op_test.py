@@ -10,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from recipe_gen.runtime.gpucode import units
+from recipe_gen.runtime.gpucode.library import read_fatbins
 from support import ROOT, TINY, build_tiny, edit, run, runtime_command
 
 SM_80 = "-gencode=arch=compute_80,code=sm_80"
@@ -180,7 +180,7 @@ def test_a_damaged_library_is_a_value_error(tmp_path):
             damaged[: rng.choice([None, rng.randrange(len(sound))])]
         )
         try:
-            units.read(tmp_path / "damaged.so")
+            read_fatbins(tmp_path / "damaged.so")
         except ValueError:
             refused += 1
     assert 250 < refused < 500
@@ -203,7 +203,8 @@ def test_no_module_is_never_reported_as_sound(op_test, project):
         "Nothing was examined: the CPU variant declares no native module.\n",
     )
     expected = project.with_name("recipe") / "runtime.json"
-    expected.write_text(json.dumps({"op_test": json.loads(expected.read_text())["op_test"] | {"modules": []}}))
+    table = json.loads(expected.read_text())["op_test"]
+    expected.write_text(json.dumps({"op_test": table | {"modules": []}}))
     result = run(*runtime_command(expected.parent, "test"), "12.9", check=False)
     assert (result.returncode, "nothing was examined" in result.stdout) == (1, True)
 
@@ -217,7 +218,7 @@ def too_new_for_python_3_8(source):
         if isinstance(node, ast.ImportFrom) and node.module in ("collections", "collections.abc"):
             generic |= {alias.name for alias in node.names}
         annotations += [getattr(node, "annotation", None), getattr(node, "returns", None)]
-    never_evaluated = {node for each in annotations if each for node in ast.walk(each)}
+    never_evaluated = {node for root in filter(None, annotations) for node in ast.walk(root)}
     later = {"removeprefix", "removesuffix", "is_relative_to", "with_stem", "cache", "pairwise"}
     return [
         ast.unparse(node)

@@ -1,0 +1,247 @@
+"""What a package is held to: from the command line, a manifest, or else its own metadata."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recipe_gen.audit.binaries.facts import Package
+from recipe_gen.audit.binaries.gpu import nvidia_targets
+from recipe_gen.audit.binaries.metadata import Metadata
+from recipe_gen.audit.declared import DeclaredModules
+from recipe_gen.errors import InputError
+from recipe_gen.model import archs, toolkits
+from recipe_gen.runtime.op_test import expectations as op_test
+from recipe_gen.urls import hide_credentials
+
+if TYPE_CHECKING:  # the manifest's model takes as long to load as a package does to read
+    from recipe_gen.model.manifest import Manifest, Module
+    from recipe_gen.model.variant import Variant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expectations:
+    gpu_claim: str | None = None  # what says that it holds GPU code, worded for messages
+    is_claimed_only_by_name: bool = False  # nothing but the word "cuda" in a wheel's name says so
+    targets: Sequence[str] = ()  # like sm_90, compute_90 and gfx90a
+    cuda: str | None = None  # the release that --cuda or its conda variant names
+    modules: DeclaredModules = field(default_factory=DeclaredModules)
+    missing_libraries: Sequence[str] = ()  # patterns for those that it may need and not get
+    has_sibling_outputs: bool = False  # the GPU code may then be in another package of its recipe
+    prefix: Path | None = None  # an environment that it must load in
+    baseline: Package | None = None  # an earlier build, of which it must lose nothing
+    allows_unforced_files: bool = False  # a source file may keep to the archs of its own flags
+    must_be_examined: bool = False  # it fails if nothing in it can be judged
+
+
+def _variant_label(labels: Iterable[str], metadata: Metadata) -> str:
+    """Which of its recipe's variants a package is. A label may or may not name the platform."""
+    labels = list(labels)
+    cuda = metadata.cuda or "None"
+    jetson = "/jetson" if metadata.is_for_jetson else ""
+    for requested in (f"{cuda}/{metadata.platform}{jetson}", f"{cuda}{jetson}"):
+        if label := op_test.nearest_label(labels, requested):
+            return label
+    raise KeyError(metadata.cuda)
+
+
+def _module_from_row(row: Mapping[str, Any]) -> Module:
+    from recipe_gen.model.manifest import Module
+
+    only_for_op_test = ("only", "links_torch")
+    keys = {key.replace("_", "-"): row[key] for key in row if key not in only_for_op_test}
+    return Module.model_validate(keys)
+
+
+def _from_op_test(metadata: Metadata) -> Expectations:
+    table = metadata.op_test
+    label = _variant_label(table["targets"], metadata)
+    targets = table["targets"][label]
+    if targets == op_test.RECORDED:
+        targets = metadata.recorded_targets
+    rows = op_test.module_rows(table, label, metadata.name)
+    return Expectations(
+        targets=nvidia_targets(targets),
+        modules=DeclaredModules(map(_module_from_row, rows)),
+        missing_libraries=list(map(str, table.get("missing_libraries", []))),
+        has_sibling_outputs=any("output" in row for row in table["modules"]),
+    )
+
+
+def _from_metadata(metadata: Metadata | None) -> Expectations:
+    """A conda package keeps its recipe, and one of ours says there what its tests require."""
+    if metadata is None:
+        return Expectations()
+    if not metadata.op_test:
+        return Expectations(targets=nvidia_targets(metadata.recorded_targets))
+    try:
+        return _from_op_test(metadata)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        reason = hide_credentials(repr(error))[:200]
+        raise InputError(f"the package's expected.json is damaged: {reason}") from None
+
+
+def _cpu_and_cuda_variants(
+    manifest: Manifest, metadata: Metadata | None, cuda: str | None = None
+) -> list[Variant]:
+    """Those for the package's platform and format. With `cuda`, for that release alone."""
+    from recipe_gen.model import debian_variants, matrix
+
+    platforms = None
+    if metadata and metadata.is_for_windows:
+        platforms = ["win-64"]
+    elif metadata and metadata.platform == "linux-aarch64":
+        platforms = ["linux-aarch64"]
+    flags = matrix.Flags(platform=platforms, cuda=None if cuda is None else [cuda])
+    if metadata and metadata.kind == "debian":
+        variants = debian_variants.resolve(manifest, flags)
+    else:
+        variants = matrix.cpu_and_cuda(manifest, flags)
+    return [variant for variant in variants if variant.backend != "rocm"]
+
+
+def _variants_for_cuda(
+    manifest: Manifest, metadata: Metadata | None, cuda: str | None
+) -> list[Variant]:
+    variants = _cpu_and_cuda_variants(manifest, metadata)
+    if cuda is None:  # any GPU variant
+        return [variant for variant in variants if variant.toolkit] or variants
+    toolkit = toolkits.toolkit_named(cuda)
+    keys = [variant.key for variant in variants]
+    key = op_test.nearest_label(keys, toolkit.version if toolkit else "None")
+    if key is None:  # the manifest's matrix lacks that release
+        return _cpu_and_cuda_variants(manifest, metadata, cuda)
+    return [variant for variant in variants if variant.key == key]
+
+
+def _possible_variants(
+    manifest: Manifest, metadata: Metadata | None, cuda: str | None, is_rocm: bool
+) -> list[Variant]:
+    """The variants that a package may be."""
+    from recipe_gen.model import matrix
+
+    if is_rocm:
+        return matrix.rocm(manifest, matrix.Flags())
+    variants = _variants_for_cuda(manifest, metadata, cuda)
+    if not metadata or not metadata.platform:
+        return variants
+    same_platform = [
+        variant
+        for variant in variants
+        if variant.platform == metadata.platform and variant.jetson == metadata.is_for_jetson
+    ]
+    return same_platform or variants
+
+
+def _shared_modules(variants: list[Variant]) -> list[Module]:
+    if not variants:
+        return []
+    shared = list(variants[0].modules)
+    for variant in variants[1:]:
+        by_name = collections.defaultdict(list)
+        for module in variant.modules:
+            by_name[module.name].append(module)
+        shared = [module for module in shared if module in by_name[module.name]]
+    return shared
+
+
+def _shared_targets(variants: list[Variant], metadata: Metadata | None) -> list[str]:
+    if not variants:
+        return []
+    recorded = nvidia_targets(metadata.recorded_targets) if metadata else []
+    first, *others = [recorded if v.follows_torch else v.targets for v in variants]
+    return [target for target in first if all(target in other for other in others)]
+
+
+def _from_manifest(
+    manifest: Manifest, metadata: Metadata | None, variants: list[Variant]
+) -> Expectations:
+    """What holds for every variant that the package may be."""
+    modules = _shared_modules(variants)
+    has_sibling_outputs = False
+    if metadata and metadata.kind == "conda" and manifest.outputs:
+        has_sibling_outputs = True
+        modules = [module for module in modules if module.output == metadata.name]
+    missing_libraries = []
+    for output in manifest.every_output():
+        missing_libraries += [entry.value for entry in output.build.missing_libraries]
+    return Expectations(
+        targets=_shared_targets(variants, metadata),
+        modules=DeclaredModules(modules),
+        missing_libraries=missing_libraries,
+        has_sibling_outputs=has_sibling_outputs,
+    )
+
+
+def _targets_from_flag(arch: str) -> list[str]:
+    if "gfx" in arch.lower():
+        return [name.partition(":")[0] for name in archs.parse_amd(arch)]
+    # A recipe adds PTX unasked, but here only what was written is expected.
+    return archs.as_written(arch).targets
+
+
+def _claim_and_cuda(
+    metadata: Metadata | None, cuda_flag: str | None
+) -> tuple[str | None, str | None]:
+    """What says that it is a GPU build, and which CUDA variant it is, as far as either is known."""
+    if cuda_flag:
+        claim = f"--cuda {cuda_flag}" if toolkits.toolkit_named(cuda_flag) else None
+        return claim, cuda_flag
+    if metadata is None:
+        return None, None
+    if metadata.kind == "debian" and not metadata.gpu_claim:
+        return None, "none"  # Debian has a package for each backend, so this is the CPU's
+    return metadata.gpu_claim, metadata.cuda
+
+
+def _is_for_rocm(package: Package, hint: str) -> bool:
+    targets = [t for binary in package.binaries for fatbin in binary.fatbins for t in fatbin.images]
+    return bool(re.search("gfx|rocm|amdhip", " ".join([hint, *targets]).lower()))
+
+
+def _modules_in_scope(
+    modules: DeclaredModules, package: Package, is_gpu_build: bool
+) -> DeclaredModules:
+    if is_gpu_build and package.metadata and package.metadata.kind == "debian":
+        # The others may be in the package for the CPU.
+        modules = DeclaredModules(module for module in modules if module.device_code)
+    if package.is_library:
+        modules = DeclaredModules(module for _, module in modules.pairs(package))
+    return modules
+
+
+def gather(
+    package: Package,
+    *,
+    arch: str | None = None,
+    cuda: str | None = None,
+    manifest: Manifest | None = None,
+) -> Expectations:
+    """`arch` and `cuda` override the manifest, and the manifest overrides the package's recipe."""
+    metadata = package.metadata
+    has_only_metadata = arch is None and not cuda and not manifest
+    claim, cuda = _claim_and_cuda(metadata, cuda)
+    expected = _from_metadata(metadata)
+    if manifest:
+        is_rocm = _is_for_rocm(package, hint=arch or claim or "")
+        variants = _possible_variants(manifest, metadata, cuda, is_rocm)
+        expected = _from_manifest(manifest, metadata, variants)
+        if not claim and any(variant.targets for variant in variants):
+            claim = "the manifest (for its CPU variant, pass --cuda none)"
+    if expected.has_sibling_outputs and not any(m.device_code for m in expected.modules):
+        claim = None
+    if arch is not None:
+        expected = replace(expected, targets=_targets_from_flag(arch))
+        claim = claim or "--arch"
+
+    modules = _modules_in_scope(expected.modules, package, is_gpu_build=bool(claim))
+    if not claim:
+        return replace(expected, targets=[], modules=modules)
+    only_by_name = has_only_metadata and metadata is not None and metadata.claims_gpu_only_by_name
+    return replace(
+        expected, gpu_claim=claim, is_claimed_only_by_name=only_by_name, cuda=cuda, modules=modules
+    )

@@ -1,0 +1,134 @@
+"""Whether the release of CUDA that a library needs is the one that the package is for."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from recipe_gen.audit import libraries
+from recipe_gen.audit.binaries import dependencies
+from recipe_gen.audit.binaries.binary import Binary
+from recipe_gen.audit.binaries.facts import Package
+from recipe_gen.audit.binaries.metadata import Metadata
+from recipe_gen.audit.expectations import Expectations
+from recipe_gen.audit.finding import Finding, Severity, Unchecked, short_list
+
+# In cu130, cuda129_py313, cuda_130, nvidia-cublas-cu12, cupy-cuda13x, pt29cu128 and libcudart12.
+_MAJOR_IN_LABEL = re.compile(r"(?<![a-z])(?:cu|cuda[_-]?|libcudart|cuda-cudart-)(1\d)")
+_VERSIONED_LIKE_CUDA = re.compile(
+    r"cuda-(version|toolkit|cudart)|cudatoolkit|(nvidia|pytorch)-cuda(-runtime)?"
+)
+
+
+class _Claim(NamedTuple):
+    """Something that says which CUDA a package is for."""
+
+    majors: set[int]
+    source: str  # for messages
+
+
+class _Mismatch(NamedTuple):
+    libraries: list[str]
+    claim: _Claim
+
+
+def _majors_in_label(text: str) -> set[int]:
+    return set(map(int, _MAJOR_IN_LABEL.findall(text.lower())))
+
+
+def _metadata_claims(metadata: Metadata) -> Iterator[_Claim]:
+    yield _Claim(_majors_in_label(metadata.title), f'its name, "{metadata.title}",')
+    for name, entries in metadata.depends.items():
+        if _VERSIONED_LIKE_CUDA.fullmatch(name):
+            yield _Claim(dependencies.major_releases(entries), f"its need of {name}")
+        elif libraries.TORCH_PACKAGE.fullmatch(name):
+            build = " ".join(entry.build for entry in entries).strip()
+            yield _Claim(_majors_in_label(build), f"its need of {name}'s build {build}")
+    # Packages with the release in their names can be installed side by side, so they are one claim.
+    labelled = [
+        name
+        for name in metadata.depends
+        if name.startswith(("nvidia-", "cuda-", "libcudart")) and _majors_in_label(name)
+    ]
+    yield _Claim(_majors_in_label(" ".join(labelled)), f"its need of {short_list(labelled)}")
+
+
+def _claims(package: Package, expected: Expectations) -> list[_Claim]:
+    metadata = package.metadata
+    claims = []
+    if major := re.match(r"\s*(\d+)", expected.cuda or ""):
+        is_variant = metadata and metadata.cuda == expected.cuda
+        source = "its variant" if is_variant else f"--cuda {expected.cuda}"
+        claims.append(_Claim({int(major[1])}, source))
+    if metadata:
+        claims += [claim for claim in _metadata_claims(metadata) if claim.majors]
+    return claims
+
+
+def _majors_with(file_name: str) -> set[int]:
+    """The major releases of CUDA that have a library of this name. Empty if it does not tell."""
+    library = libraries.cuda_library(file_name)
+    match = re.search(r"\.so\.(\d+)", libraries.linux_name(file_name))
+    if not library or not match:
+        return set()
+    soversion = int(match[1])
+    if library.link == "cudart":  # also for a release that is not in the table
+        return {soversion}
+    majors = {int(major) for major, number in library.numbers.items() if number == soversion}
+    if len(majors) == len(library.numbers):  # every release has it
+        return set()
+    return majors
+
+
+def _versioned_needs(binary: Binary) -> list[str]:
+    return [name for name in binary.needed if _majors_with(name)]
+
+
+def _first_mismatch(binary: Binary, claims: list[_Claim]) -> _Mismatch | None:
+    for claim in claims:
+        wrong = [name for name in _versioned_needs(binary) if not _majors_with(name) & claim.majors]
+        if wrong:
+            return _Mismatch(wrong, claim)
+    return None
+
+
+def _has_fitting_build(binary: Binary, package: Package, claims: list[_Claim]) -> bool:
+    """Whether the package also holds this library built for the right release."""
+    others = libraries.other_backends(binary, package)
+    return any(_versioned_needs(other) and not _first_mismatch(other, claims) for other in others)
+
+
+def _finding(binary: Binary, mismatch: _Mismatch, is_bundled: bool, oldest_claimed: int) -> Finding:
+    severity: Severity = "error"
+    if not is_bundled:
+        affects = "Everyone with only the promised CUDA: it does not load."
+    elif any(min(_majors_with(name)) > oldest_claimed for name in mismatch.libraries):
+        affects = 'Users with a driver for the promised CUDA: "driver version is insufficient".'
+    else:
+        affects = "Users who pass it objects of the promised CUDA. It loads its bundled copy."
+        severity = "warning"
+    majors = " or ".join(map(str, sorted(mismatch.claim.majors)))
+    return Finding(
+        binary.name,
+        evidence=f"It needs {short_list(mismatch.libraries)}, "
+        f"but {mismatch.claim.source} promises CUDA {majors}.",
+        affects=affects,
+        cure="Build it with the toolkit that the package is for, or correct the promise.",
+        severity=severity,
+    )
+
+
+def wrong_cuda_runtime(package: Package, expected: Expectations) -> Iterator[Finding | Unchecked]:
+    package_files = libraries.file_names(package)
+    claims = _claims(package, expected)
+    if not claims:
+        outside = sorted(filter(_majors_with, libraries.all_needed(package) - package_files))
+        if outside and not expected.prefix:
+            names = short_list(outside)
+            yield Unchecked(f"CUDA's release: it needs {names}; none is promised. Pass --cuda.")
+        return
+    oldest_claimed = min(min(claim.majors) for claim in claims)
+    for binary in package.binaries:
+        mismatch = _first_mismatch(binary, claims)
+        if mismatch and not _has_fitting_build(binary, package, claims):
+            is_bundled = package_files.issuperset(mismatch.libraries)
+            yield _finding(binary, mismatch, is_bundled, oldest_claimed)

@@ -1,0 +1,49 @@
+"""What `exec` knows about the project in the current folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from recipe_gen.model import environment, loading, manifest
+from recipe_gen.model.manifest import Floors, Module, Switches, Waiver
+
+
+@dataclass(frozen=True)
+class Project:
+    switches: Switches
+    floors: Floors = field(default_factory=Floors.model_construct)
+    keeps_floor: bool = True  # a minimum arch that the project's own flags imply stands
+    rocm_archs: str | None = None
+    modules: Sequence[Module] = ()
+    waivers: Sequence[Waiver] = ()
+    name: str | None = None
+
+
+def _from_manifest(path: Path) -> Project:
+    declared = loading.load(path)
+    return Project(
+        switches=declared.switches,
+        floors=declared.floors,
+        keeps_floor=environment.keeps_floor(declared.floors, declared.modules),
+        rocm_archs=declared.matrix.rocm_archs,
+        modules=declared.modules,
+        waivers=declared.waivers,
+        name=declared.package.name,
+    )
+
+
+def _from_setup_script(path: Path) -> Project:
+    from recipe_gen.discovery.static.scan import download_switches
+
+    switches = {"FORCE_CUDA": "1"}  # torch's extensions call ROCm CUDA too
+    if path.is_file():
+        switches |= download_switches(path)
+    return Project(Switches.model_validate({"cuda": switches, "rocm": switches}))
+
+
+def read_project() -> Project:
+    """What its manifest says, or else what its setup.py shows."""
+    manifest_file = Path(manifest.FILE_NAME)
+    if manifest_file.is_file():
+        return _from_manifest(manifest_file)
+    return _from_setup_script(Path("setup.py"))
