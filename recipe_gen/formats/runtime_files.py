@@ -18,6 +18,7 @@ _FEATURES = {
     "max-jobs.sh": {"max_jobs"},
     "cmdline": {"forcing"},
     "fast": {"fast"},
+    "forcing.py": {"forcing"},
     "gpucode/bundle.py": {"rocm"},
     "gpucode/pe.py": {"windows"},
     "op_test/declared.py": {"test"},
@@ -30,7 +31,9 @@ _FEATURES = {
     "toolchain/gpu_flags.py": {"compilers"},
     "toolchain/gpu_probes.py": {"gpu_probes"},
     "toolchain/parallel.py": {"parallel"},
+    "toolchain/process_pool.py": {"parallel"},
     "toolchain/rocm.py": {"rocm"},
+    "toolchain/shims.py": {"compilers", "gpu_probes"},
     "toolchain/windows.py": {"windows"},
     "toolchain/wrapper.py": {"compilers"},
 }

@@ -9,7 +9,7 @@ from recipe_gen.model.entries import Expand
 from recipe_gen.model.manifest import Floors, Module, Switches
 from recipe_gen.model.toolkits import release
 from recipe_gen.model.variant import Variant
-from recipe_gen.runtime.toolchain.context import linkage_flags
+from recipe_gen.runtime.toolchain.settings import linkage_flags
 
 
 def arch_lists(switches: Switches, variant: Variant) -> dict[str, str]:

@@ -13,7 +13,7 @@ from recipe_gen.runtime.archs import Arch, is_ptx
 from recipe_gen.runtime.gpucode import bundle, fatbin, kernels, library
 from recipe_gen.runtime.gpucode.kernels import Emptiness, Image
 from recipe_gen.runtime.gpucode.library import Fatbin
-from recipe_gen.runtime.toolchain.context import OWN_ARCHS
+from recipe_gen.runtime.toolchain.gpu_flags import OWN_ARCHS
 
 LOOSE_FILES = re.compile(r"(?is).*\.(cubin|ptx|fatbin|hsaco|co)")
 STATIC_LIBRARY_MAGIC = b"!<arch>\n"

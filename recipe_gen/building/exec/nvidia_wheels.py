@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recipe_gen.model import toolkits
-from recipe_gen.runtime.toolchain import launch
+from recipe_gen.runtime.toolchain import environment
 from recipe_gen.runtime.toolchain.compilers import toolkit_home
-from recipe_gen.runtime.toolchain.context import digest
+from recipe_gen.runtime.toolchain.files import digest
 
 _INCLUDE_VARIABLES = ("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")  # searched after a build's own -I
 _SYSTEM_FOLDERS = ("/usr/include", f"/usr/include/{os.uname().machine}-linux-gnu")
@@ -49,7 +49,7 @@ def _include_folders(nvcc: str, env: Mapping[str, str]) -> list[Path]:
 def _make_link_folder(folders: Sequence[Path]) -> Path:
     """A wheel has libcublas.so.13, and -lcublas looks for libcublas.so."""
     files = [path for folder in folders for path in sorted(folder.glob("lib/lib*.so.*"))]
-    link_folder = launch.home() / f"links-{digest(files)}"
+    link_folder = environment.home() / f"links-{digest(files)}"
     link_folder.mkdir(exist_ok=True)
     for file in files:
         link = link_folder / re.sub(r"\.so\..*", ".so", file.name)

@@ -19,7 +19,7 @@ from recipe_gen.formats import runtime_files
 from recipe_gen.model import environment, manifest
 from recipe_gen.model.variant import Variant
 from recipe_gen.runtime.toolchain.compilers import find_nvcc
-from recipe_gen.runtime.toolchain.context import KEEP_VARIABLE
+from recipe_gen.runtime.toolchain.environment import KEEP_VARIABLE
 from recipe_gen.urls import hide_credentials
 
 # A wheel in these caches may have been built for any arch, and nothing in its name says which.

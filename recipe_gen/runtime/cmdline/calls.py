@@ -11,7 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-INPUT = "input"
+INPUT = "input"  # the option name of a word that is no flag
+# Modes whose output is for one arch.
+ONE_ARCH = ("-E", "-M", "-MM", "-ptx", "-cubin", "-optix-ir", "-ltoir", "--cuda-device-only")
+_NO_LINK = ("-c", "-dc", "-dw", "-lib", "-cuda", "-fatbin", "-S", "-fsyntax-only", *ONE_ARCH)
+
 # nvcc's options that take a value, each as short:long where it has both.
 _NVCC_VALUES = """
 o:output-file odir:output-directory x:x std:std optf:options-file include:pre-include l:library
@@ -32,131 +36,172 @@ c:compile dc:device-c dw:device-w dlink:device-link E:preprocess M:generate-depe
 MM:generate-nonsystem-dependencies dlto:dlink-time-opt dlto:lto nodlink:no-device-link
 cubin fatbin ptx optix-ir ltoir cuda lib link run shared
 """.split()  # noqa: SIM905
-_NVCC_NAMES = {
-    dashes + spelling: f"-{names[0]}"
-    for names in (row.split(":") for row in _NVCC_VALUES + _NVCC_SWITCHES)
-    for spelling in names
-    for dashes in ("-", "--")
+_NVCC_TAKES_VALUE = {"-" + row.partition(":")[0] for row in _NVCC_VALUES}
+_HOST_TAKES_VALUE = {
+    *("-o", "-x", "-I", "-D", "-U", "-L", "-l", "-z", "-T", "-u", "-e", "-MF", "-MT", "-MQ"),
+    *("-include", "-imacros", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot"),
+    *("-B", "--param"),
+    *("-Xlinker", "-Xassembler", "-Xpreprocessor", "-Xclang", "-Xcuda-ptxas", "-mllvm"),
 }
-_TAKE_VALUES = {
-    True: {f"-{row.partition(':')[0]}" for row in _NVCC_VALUES},
-    False: {
-        *("-o", "-x", "-I", "-D", "-U", "-L", "-l", "-z", "-T", "-u", "-e", "-MF", "-MT", "-MQ"),
-        *("-include", "-imacros", "-isystem", "-iquote", "-idirafter", "-isysroot", "--sysroot"),
-        *("-B", "--param"),
-        *("-Xlinker", "-Xassembler", "-Xpreprocessor", "-Xclang", "-Xcuda-ptxas", "-mllvm"),
-    },
-}
-_JOINED = re.compile(r"(-[DUILlo]|-x(?=[ch])|-isystem)(?!=)(.+)", re.DOTALL)
-# A word of a response file. nvcc has no single quotes.
-_WORD = {
-    True: re.compile(r'(?:\\.|"(?:\\.|[^"\\])*"|\S)+'),
-    False: re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+"""),
-}
+_JOINED_VALUE = re.compile(r"(-[DUILlo]|-x(?=[ch])|-isystem)(?!=)(.+)", re.DOTALL)  # as in -DNAME
+
+# Quoting in a response file. nvcc has no single quotes.
+_NVCC_QUOTING = r'\\.|"(?:\\.|[^"\\])*"'
+_HOST_QUOTING = _NVCC_QUOTING + r"|'[^']*'"
 _MAX_DEPTH = 16  # of response files, which may name each other
+
+_SOURCE_FILE = re.compile(r"\.(cu|c|cc|cpp|cxx|C|ptx)$")
+_BINARY_FILE = re.compile(r"\.(o|obj|a|so[.\d]*)$")
+
+
+def _nvcc_short_names() -> dict[str, str]:
+    """The short name of each spelling. nvcc takes any of them with one dash or two."""
+    short_names = {}
+    for row in _NVCC_VALUES + _NVCC_SWITCHES:
+        spellings = row.split(":")
+        for spelling in spellings:
+            short_names[f"-{spelling}"] = short_names[f"--{spelling}"] = f"-{spellings[0]}"
+    return short_names
+
+
+_NVCC_SHORT_NAMES = _nvcc_short_names()
 
 
 class Option(NamedTuple):
     name: str  # its short spelling, or INPUT
     value: str
-    words: tuple[str, ...]
-    in_file: str | None = None  # its text, if a response file has it
+    words: tuple[str, ...]  # as the call has it
+    in_file: str | None = None  # its text, with any quotes, if it came from a response file
+
+
+class _Word(NamedTuple):
+    text: str
+    in_file: str | None = None
 
 
 def option(name: str, value: str | None = None) -> Option:
+    """A new option, spelt so that nvcc and the host compilers both take it."""
     if value is None:
         return Option(name, "", (name,))
     if name == INPUT:
         return Option(name, value, (value,))
-    is_apart = name in _TAKE_VALUES[False]
-    return Option(name, value, (name, value) if is_apart else (f"{name}={value}",))
+    if name in _HOST_TAKES_VALUE:
+        return Option(name, value, (name, value))
+    return Option(name, value, (f"{name}={value}",))
 
 
-def _unquoted(text: str, is_nvcc: bool) -> str:
-    def inner(match: re.Match[str]) -> str:
-        return re.sub(r"\\(.)", r"\1", match[0][1:-1]) if match[1] is None else match[1]
-
-    if sys.platform == "win32":  # where a backslash is part of a path
-        return text.replace('"', "")
-    return re.sub(r'\\(.)|"(?:\\.|[^"\\])*"' + "|'[^']*'" * (not is_nvcc), inner, text)
+def _remove_quotes(match: re.Match[str]) -> str:
+    if match[0].startswith("\\"):
+        return match[0][1:]
+    return re.sub(r"\\(.)", r"\1", match[0][1:-1])
 
 
-def _options(words: Iterable[tuple[str, str | None]], is_nvcc: bool) -> Iterator[Option]:
-    rest = iter(words)
-    for word, text in rest:
-        name, equals, value = word.partition("=")
-        name, own = (_NVCC_NAMES.get(name, name) if is_nvcc else name), [word]
-        if not word.startswith("-") or word == "-":
-            name, value = INPUT, word
-        elif name in _TAKE_VALUES[is_nvcc]:
-            for value, more in itertools.islice(rest, not equals):
-                own, text = [word, value], text and f"{text} {more}"
-        elif word.partition("=")[0] not in _NVCC_NAMES and (joined := _JOINED.match(word)):
-            name, value = joined.groups()
-        yield Option(name, value, tuple(own), text)
-
-
-def _opened(options: Iterable[Option], is_nvcc: bool, depth: int) -> Iterator[Option]:
-    for given in options:
-        if is_nvcc:
-            files = given.value.split(",") if given.name == "-optf" else []
+def _read_response_file(path: str, is_nvcc: bool) -> Iterator[_Word]:
+    quoting = _NVCC_QUOTING if is_nvcc else _HOST_QUOTING
+    for quoted in re.findall(rf"(?:{quoting}|\S)+", os.fsdecode(Path(path).read_bytes())):
+        if sys.platform == "win32":  # where a backslash is part of a path
+            yield _Word(quoted.replace('"', ""), quoted)
         else:
-            files = [given.value[1:]] if given.name == INPUT and given.value[:1] == "@" else []
-        if not (files and depth and all(map(os.path.isfile, files))):
-            yield given
-            continue
-        for file in files:
-            texts = _WORD[is_nvcc].findall(os.fsdecode(Path(file).read_bytes()))
-            words = ((_unquoted(text, is_nvcc), text) for text in texts)
-            yield from _opened(_options(words, is_nvcc), is_nvcc, depth - 1)
+            yield _Word(re.sub(quoting, _remove_quotes, quoted), quoted)
+
+
+def _read_option(word: _Word, later_words: Iterator[_Word], is_nvcc: bool) -> Option:
+    """The option that starts with `word`. It may take its value from `later_words`."""
+    text, in_file = word
+    if not text.startswith("-") or text == "-":
+        return Option(INPUT, text, (text,), in_file)
+    spelling, equals, value = text.partition("=")
+    name = _NVCC_SHORT_NAMES.get(spelling, spelling) if is_nvcc else spelling
+    if name in (_NVCC_TAKES_VALUE if is_nvcc else _HOST_TAKES_VALUE):
+        if not equals and (next_word := next(later_words, None)):
+            if in_file:
+                in_file = f"{in_file} {next_word.in_file}"
+            return Option(name, next_word.text, (text, next_word.text), in_file)
+    elif spelling not in _NVCC_SHORT_NAMES and (joined := _JOINED_VALUE.match(text)):
+        name, value = joined.groups()
+    return Option(name, value, (text,), in_file)
+
+
+def _response_files(flag: Option, is_nvcc: bool) -> list[str]:
+    if is_nvcc and flag.name == "-optf":
+        return flag.value.split(",")
+    if not is_nvcc and flag.name == INPUT and flag.value.startswith("@"):
+        return [flag.value[1:]]
+    return []
+
+
+def _read_options(words: Iterator[_Word], is_nvcc: bool, depth: int) -> Iterator[Option]:
+    for word in words:
+        flag = _read_option(word, words, is_nvcc)
+        files = _response_files(flag, is_nvcc)
+        if files and depth < _MAX_DEPTH and all(map(os.path.isfile, files)):
+            for file in files:
+                yield from _read_options(_read_response_file(file, is_nvcc), is_nvcc, depth + 1)
+        else:
+            yield flag
 
 
 def parse(words: Iterable[str], is_nvcc: bool) -> list[Option]:
-    """With each response file's options in its place."""
-    return list(_opened(_options(((word, None) for word in words), is_nvcc), is_nvcc, _MAX_DEPTH))
+    """Reads a compiler's arguments, with each response file's options in its place."""
+    return list(_read_options(map(_Word, words), is_nvcc, depth=0))
 
 
-def written(call: Sequence[Option], is_nvcc: bool, scratch: str) -> list[str]:
-    """What came in a response file goes into one again: it may not fit on a command line."""
+def to_words(call: Sequence[Option], is_nvcc: bool, scratch: str) -> list[str]:
+    """The arguments for a call.
+
+    What came in a response file goes into a new one in `scratch`: it may not fit a command line.
+    """
     words = []
-    for is_direct, group in itertools.groupby(call, lambda option: option.in_file is None):
+    for is_direct, flags in itertools.groupby(call, lambda flag: flag.in_file is None):
         if is_direct:
-            words += [word for option in group for word in option.words]
+            words += flat_words(flags)
             continue
         with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
-            file.write(os.fsencode(" ".join(str(option.in_file) for option in group)))
+            file.write(os.fsencode(" ".join(str(flag.in_file) for flag in flags)))
         words += ["-optf", file.name] if is_nvcc else [f"@{file.name}"]
     return words
 
 
-def values(call: Sequence[Option], *names: str) -> list[str]:
-    return [option.value for option in call if option.name in names]
+def flat_words(call: Iterable[Option]) -> list[str]:
+    """The arguments for a call, with no response file."""
+    return [word for flag in call for word in flag.words]
+
+
+def only(call: Sequence[Option], *names: str) -> list[Option]:
+    return [flag for flag in call if flag.name in names]
 
 
 def without(call: Sequence[Option], *names: str) -> list[Option]:
-    return [option for option in call if option.name not in names]
+    return [flag for flag in call if flag.name not in names]
+
+
+def values(call: Sequence[Option], *names: str) -> list[str]:
+    return [flag.value for flag in only(call, *names)]
+
+
+def has(call: Sequence[Option], *names: str) -> bool:
+    return any(flag.name in names for flag in call)
 
 
 def sources(call: Sequence[Option]) -> list[str]:
-    has_language = bool(set(values(call, "-x")) - {"none"})
-    is_source = re.compile(r"\.(cu|c|cc|cpp|cxx|C|ptx)$").search
-    is_built = re.compile(r"\.(o|obj|a|so[.\d]*)$").search
-    return [f for f in values(call, INPUT) if is_source(f) or (has_language and not is_built(f))]
+    """The input files that the call compiles."""
+    inputs = values(call, INPUT)
+    if any(language != "none" for language in values(call, "-x")):
+        return [file for file in inputs if not _BINARY_FILE.search(file)]
+    return [file for file in inputs if _SOURCE_FILE.search(file)]
+
+
+def reads_stdin(call: Sequence[Option]) -> bool:
+    return "-" in values(call, INPUT)
 
 
 def compiles_cuda(call: Sequence[Option]) -> bool:
-    language, files = values(call, "-x")[-1:], sources(call)
-    if language and language != ["none"]:
-        return bool(files) and language[0] in ("cu", "cuda")
+    languages, files = values(call, "-x"), sources(call)
+    if languages and languages[-1] != "none":
+        return bool(files) and languages[-1] in ("cu", "cuda")
     return any(file.endswith((".cu", ".ptx")) for file in files)
 
 
 def links(call: Sequence[Option]) -> bool:
-    """nvcc's link is also a device link."""
-    stops = ("-c", "-dc", "-dw", "-lib", "-cuda", "-fatbin", "-S", "-fsyntax-only", *ONE_ARCH)
-    stops_early = bool(values(call, *stops)) and not values(call, "-dlink")
-    return bool(values(call, INPUT)) and not stops_early
-
-
-# Modes whose output is for one arch.
-ONE_ARCH = ("-E", "-M", "-MM", "-ptx", "-cubin", "-optix-ir", "-ltoir", "--cuda-device-only")
+    """Whether the call links, on the host or on the device."""
+    return has(call, INPUT) and (has(call, "-dlink") or not has(call, *_NO_LINK))

@@ -13,54 +13,88 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ..toolchain.context import build_folder, write
-from . import jobs
+from ..toolchain.files import write
+from ..toolchain.real_compiler import Result
+from .system import build_folder, capture
 
-_SOCKET, _PORT = "SCCACHE_SERVER_UDS", "SCCACHE_SERVER_PORT"
-_START_SECONDS = 30  # shared storage is tried first
-_SET_PARENT_DEATH_SIGNAL = 1
+_SOCKET_VARIABLE, _PORT_VARIABLE = "SCCACHE_SERVER_UDS", "SCCACHE_SERVER_PORT"
+_CLIENT_FILE = "cache.json"  # in the build's folder: sccache's path, and its server's variables
+_WAIT_SECONDS = 30  # for the server, which tries shared storage before it starts
+_PR_SET_PDEATHSIG = 1  # see prctl(2)
 _MAX_SOCKET_PATH = 107  # bytes; see unix(7)
 
 
+class _Counts(NamedTuple):
+    hits: int = 0
+    misses: int = 0
+    remote: int = 0
+
+
 def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _server_environment(env: Mapping[str, str]) -> dict[str, str]:
+    server_env = {"SCCACHE_DIRECT": "false", **env}  # its input is preprocessed already
+    server_env.update(SCCACHE_START_SERVER="1", SCCACHE_NO_DAEMON="1", SCCACHE_IDLE_TIMEOUT="0")
+    if "SRC_DIR" in env:  # a conda builder may have moved the home into what it will delete
+        try:
+            server_env["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
+        except KeyError:
+            server_env["HOME"] = "/tmp"
+    return server_env
 
 
 @contextlib.contextmanager
-def _server(program: str, env: Mapping[str, str], log: Path) -> Iterator[bool]:
-    """As our child, so that the compilers count against the build's own limits and times."""
-    own = {"SCCACHE_START_SERVER": "1", "SCCACHE_NO_DAEMON": "1", "SCCACHE_IDLE_TIMEOUT": "0"}
-    if "SRC_DIR" in env:  # a conda builder may have moved the home into what it will delete
-        own["HOME"] = next((u.pw_dir for u in pwd.getpwall() if u.pw_uid == os.getuid()), "/tmp")
-    settings = {"SCCACHE_DIRECT": "false", **env, **own}  # its input is preprocessed already
+def _server(sccache: str, env: Mapping[str, str], log: Path) -> Iterator[bool]:
+    """Gives whether it started. As our child, its compilers count against the build's limits."""
     with log.open("w") as file:
-        tied: dict[str, Any] = {"preexec_fn": _end_with_parent}  # the launcher has no threads
-        server = subprocess.Popen([program], env=settings, stdout=file, stderr=file, **tied)
+        server = subprocess.Popen(
+            [sccache],
+            env=_server_environment(env),
+            stdout=file,
+            stderr=file,
+            preexec_fn=_end_with_parent,  # noqa: PLW1509 (the launcher has no threads)
+        )
     try:
-        deadline = time.monotonic() + _START_SECONDS
-        while server.poll() is None and time.monotonic() < deadline:
-            if os.path.exists(env[_SOCKET]):
-                break
+        socket, deadline = Path(env[_SOCKET_VARIABLE]), time.monotonic() + _WAIT_SECONDS
+        while server.poll() is None and time.monotonic() < deadline and not os.path.exists(socket):
             time.sleep(0.02)
-        yield os.path.exists(env[_SOCKET])
+        yield os.path.exists(socket)
     finally:
-        jobs.call([program, "--stop-server"], env=env)
+        capture([sccache, "--stop-server"], env)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(_START_SECONDS)
+            server.wait(_WAIT_SECONDS)
         server.kill()
         server.wait()
 
 
-def _counts(program: str, env: Mapping[str, str]) -> list[int]:
-    """Hits, misses and remote compiles."""
-    said = jobs.call([program, "--show-stats", "--stats-format=json"], env=env).stderr
-    with contextlib.suppress(ValueError, KeyError):
-        stats = json.loads(said)["stats"]
-        kinds = stats["cache_hits"]["counts"], stats["cache_misses"]["counts"]
-        return [sum(kind.values()) for kind in (*kinds, stats["dist_compiles"])]
-    return [0, 0, 0]
+def _counts(sccache: str, env: Mapping[str, str]) -> _Counts:
+    output = capture([sccache, "--show-stats", "--stats-format=json"], env).messages
+    try:
+        stats = json.loads(output)["stats"]
+        return _Counts(
+            hits=sum(stats["cache_hits"]["counts"].values()),
+            misses=sum(stats["cache_misses"]["counts"].values()),
+            remote=sum(stats["dist_compiles"].values()),
+        )
+    except (ValueError, KeyError):
+        return _Counts()
+
+
+def _summary(before: _Counts, after: _Counts) -> str:
+    hits, misses = after.hits - before.hits, after.misses - before.misses
+    text = f"{hits} of {hits + misses} compiler passes came from sccache"
+    if remote := after.remote - before.remote:
+        text += f", and {remote} ran on other machines"
+    return text
+
+
+def _without_cache(reason: str) -> Callable[[], str]:
+    print(f"Fast build: sccache {reason}, so nothing is cached.", file=sys.stderr)
+    return lambda: "no cache"
 
 
 @contextlib.contextmanager
@@ -78,36 +112,35 @@ def _socket_in(folder: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def serving(
-    program: str | None, folder: Path, env: Mapping[str, str]
+    sccache: str | None, folder: Path, env: Mapping[str, str]
 ) -> Iterator[Callable[[], str]]:
-    """Gives a function for the summary's line."""
-    log = folder / "sccache.log"
+    """Makes the cache available to the build's jobs. Gives a function for the summary's line."""
+    if sccache is None:
+        yield _without_cache("is not on PATH")
+        return
     with contextlib.ExitStack() as stack:
-        address, is_up = {}, True
-        if program and _SOCKET not in env and _PORT not in env:  # or the user has a server
-            address = {_SOCKET: stack.enter_context(_socket_in(folder))}
-            env = {**env, **address}
-            is_up = stack.enter_context(_server(program, env, log))
-        if not (program and is_up):
-            why = f"did not start ({log.read_text().strip()})" if program else "is not on PATH"
-            print(f"Fast build: sccache {why}, so nothing is cached.", file=sys.stderr)
-            yield lambda: "no cache"
-            return
-        write(folder / "cache.json", json.dumps([program, address]))
-        before = _counts(program, env)
-
-        def summary() -> str:
-            hits, misses, remote = map(int.__sub__, _counts(program, env), before)
-            spread = f", and {remote} ran on other machines" if remote else ""
-            return f"{hits} of {hits + misses} compiler passes came from sccache{spread}"
-
-        yield summary
+        address = {}
+        if _SOCKET_VARIABLE not in env and _PORT_VARIABLE not in env:  # or the user has a server
+            address[_SOCKET_VARIABLE] = stack.enter_context(_socket_in(folder))
+            env, log = {**env, **address}, folder / "sccache.log"
+            if not stack.enter_context(_server(sccache, env, log)):
+                yield _without_cache(f"did not start ({log.read_text().strip()})")
+                return
+        write(folder / _CLIENT_FILE, json.dumps([sccache, address]))
+        before = _counts(sccache, env)
+        yield lambda: _summary(before, _counts(sccache, env))
 
 
-def call(words: Sequence[str], env: Mapping[str, str], cwd: str) -> jobs.Done[bytes]:
-    if (path := build_folder() / "cache.json").exists():
-        program, address = json.loads(path.read_text())
-        done = jobs.call([program, *words], env={**env, **address}, cwd=cwd)
-        if b"sccache: error" not in done.stderr and b"sccache: encountered" not in done.stderr:
-            return done
-    return jobs.call(words, env=env, cwd=cwd)
+def _sccache_failed(result: Result) -> bool:
+    return b"sccache: error" in result.messages or b"sccache: encountered" in result.messages
+
+
+def run_cached(words: Sequence[str], env: Mapping[str, str], cwd: str) -> Result:
+    """Runs a compiler through sccache, or directly if there is none or it fails."""
+    client_file = build_folder() / _CLIENT_FILE
+    if client_file.exists():
+        sccache, address = json.loads(client_file.read_text())
+        result = capture([sccache, *words], {**env, **address}, cwd)
+        if not _sccache_failed(result):
+            return result
+    return capture(words, env, cwd)

@@ -33,23 +33,28 @@ def _groups(controller: str, proc: Path) -> Iterator[Path]:
         fields = mount.split(" ")
         root, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
         if kind == "cgroup2":
-            ours = paths.get("")
+            our_group = paths.get("")
         elif kind == "cgroup" and controller in options.split(","):
-            ours = paths.get(controller)
+            our_group = paths.get(controller)
         else:
             continue
         yield Path(mount_point)
+        if our_group is None:
+            continue
         # In a container, the mount starts part of the way down the hierarchy.
-        for group in (ours, *ours.parents) if ours else ():
+        for group in (our_group, *our_group.parents):
             if PurePosixPath(root) in group.parents:
                 yield Path(mount_point, group.relative_to(root))
 
 
-def _room(group: Path) -> Iterator[int]:
+def _free_under_limits(group: Path) -> Iterator[int]:
+    """The bytes that are left under each of a group's memory limits."""
     for limit_file, use_file in _MEMORY_FILES:
         with contextlib.suppress(OSError, ValueError):  # no such file, or the limit is "max"
-            limit, used = (int((group / name).read_text()) for name in (limit_file, use_file))
+            limit = int((group / limit_file).read_text())
+            used = int((group / use_file).read_text())
             stats = (group / "memory.stat").read_text()
+            # Version 1 has the totals with the group's children last.
             cache = re.findall(r"(?m)^(?:total_)?(?:in)?active_file (\d+)", stats)[-2:]
             inherited = re.findall(r"(?m)^hierarchical_memory_limit (\d+)", stats)
             yield min([limit, *map(int, inherited)]) - used + sum(map(int, cache))
@@ -58,8 +63,10 @@ def _room(group: Path) -> Iterator[int]:
 def free_memory(proc: Path = _PROC) -> int:
     """In bytes, with the file cache that can be given back."""
     available = re.findall(r"MemAvailable: *(\d+)", (proc / "meminfo").read_text())[0]
-    in_groups = (room for group in _groups("memory", proc) for room in _room(group))
-    return min([int(available) * 1024, *in_groups])
+    free = [int(available) * 1024]
+    for group in _groups("memory", proc):
+        free += _free_under_limits(group)
+    return min(free)
 
 
 def cores(proc: Path = _PROC) -> int:
@@ -67,7 +74,8 @@ def cores(proc: Path = _PROC) -> int:
     for group in _groups("cpu", proc):
         for names in _QUOTA_FILES:
             with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is "max"
-                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                text = " ".join((group / name).read_text() for name in names)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     counts.append(math.ceil(quota / period))
     return min(counts)

@@ -1,59 +1,92 @@
-"""Makes the same build cheaper: lean headers, sccache, and as many jobs as there is room for."""
+"""The `fast` part of the forced toolchain.
+
+Every Python process and wrapper of the build imports this file, on any system. So the other
+modules, which need Linux, are imported only where they are used.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shlex
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..toolchain.context import BUILD_VARIABLE, script, write
+from ..cmdline import calls
+from ..cmdline.calls import Option
+from ..toolchain.environment import BUILD_VARIABLE, find_program, path_entries
+from ..toolchain.files import write
+from ..toolchain.part import BUILD_EXT_MODULES, Part
+from ..toolchain.real_compiler import RealCompiler, Result
+from ..toolchain.settings import SETTINGS_FILE
+from ..toolchain.shims import write_shim
+
+# meson and many CMake projects put any sccache that they find in front of the compiler. There it
+# would take nvcc apart itself, and go around the wrapper. So it gets only its own options.
+_SCCACHE_SHIM = """#!/bin/sh
+case ${{1:--}} in -*) exec {sccache} "$@";; esac
+exec "$@"
+"""
 
 
-def identity(env: Mapping[str, str]) -> str | None:
-    """The real sccache."""
-    folders = env.get("PATH", os.defpath).split(os.pathsep)
-    others = [name for name in folders if not Path(name, "../settings.json").exists()]
-    found = shutil.which("sccache", path=os.pathsep.join(others))
-    return found and os.path.abspath(found)
+def _real_sccache(env: Mapping[str, str]) -> str | None:
+    """Not the shim in a toolchain's folder."""
+    entries = [name for name in path_entries(env) if not Path(name, "..", SETTINGS_FILE).exists()]
+    return find_program(["sccache"], {"PATH": os.pathsep.join(entries)})
 
 
-def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
-    script(folder / "rewrite", "fast.paths")
-    # meson and many CMake projects put any sccache that they find in front of the compiler. There
-    # it would take nvcc apart itself, and go around the wrapper.
-    if real := identity(env):
-        text = f'#!/bin/sh\ncase ${{1:--}} in -*) exec {shlex.quote(real)} "$@";; esac\nexec "$@"\n'
-        write(folder / "bin" / "sccache", text, 0o755)
+def _is_running() -> bool:
+    """False where no launcher serves the build, as in a shell that was only activated."""
+    return os.path.isdir(os.environ.get(BUILD_VARIABLE, ""))
 
 
-@contextlib.contextmanager
-def running(target: Mapping[str, Any], env: dict[str, str]) -> Iterator[Callable[[], None]]:
-    """For as long as the command runs. Gives a function to call every so often."""
-    if sys.platform != "linux":
-        yield lambda: None
-        return
-    from . import cache, cgroups, cost  # not at the top, which each Python of the build runs
+def _patch_build_ext(module: Any) -> None:
+    serial_build = module.build_ext.build_extensions
 
-    asked = env.get("MAX_JOBS", "").strip()
-    count = min(int(asked), 1024) if asked.isdecimal() and int(asked) else cgroups.cores()
-    with tempfile.TemporaryDirectory(prefix="fast-") as name:
-        env[BUILD_VARIABLE] = name
-        meter = cost.Meter(Path(name), count, target)
-        with cache.serving(identity(env), Path(name), env) as cache_summary:
-            yield meter.look
-            print(*meter.summary(cache_summary()), sep="\n", file=sys.stderr)
+    def build_extensions(command: Any) -> None:
+        if _is_running():
+            from . import build_ext
+
+            build_ext.build_extensions(command, serial_build)
+        else:
+            serial_build(command)
+
+    module.build_ext.build_extensions = build_extensions
 
 
-def _patch(module: Any) -> None:
-    from . import extensions
+class Fast(Part):
+    def fingerprint(self, env: Mapping[str, str]) -> object:
+        return _real_sccache(env)
 
-    extensions.patch(module)
+    def prepare(self, folder: Path, env: dict[str, str]) -> None:
+        write_shim(folder / "rewrite", "fast.rewrite:main")
+        if sccache := _real_sccache(env):
+            script = _SCCACHE_SHIM.format(sccache=shlex.quote(sccache))
+            write(folder / "bin" / "sccache", script, 0o755)
 
+    @contextlib.contextmanager
+    def running(self, env: dict[str, str]) -> Iterator[Callable[[], None]]:
+        if sys.platform != "linux":
+            yield lambda: None
+            return
+        from . import cache, monitor, scheduler
 
-HOOKS = {"distutils.command.build_ext": _patch, "setuptools._distutils.command.build_ext": _patch}
+        with tempfile.TemporaryDirectory(prefix="fast-") as folder:
+            env[BUILD_VARIABLE] = folder
+            build = monitor.Monitor(Path(folder), scheduler.max_jobs(env), self.settings.archs)
+            with cache.serving(_real_sccache(env), Path(folder), env) as cache_summary:
+                yield build.poll
+                print(build.summary(cache_summary()), file=sys.stderr)
+
+    def import_hooks(self) -> Mapping[str, Callable[[Any], None]]:
+        return dict.fromkeys(BUILD_EXT_MODULES, _patch_build_ext)
+
+    def compile(self, compiler: RealCompiler, call: list[Option]) -> Result | None:
+        if not _is_running() or not calls.sources(call) or calls.reads_stdin(call):
+            return None
+        from . import retries
+
+        return retries.compile_file(compiler, call, self.settings)

@@ -18,12 +18,12 @@ class NotKnownSafe(Exception):
 
 
 # gcc's flags that have done their work once the file is preprocessed, or that only a link uses.
-_BEFORE_COMPILING = {
+_NOT_FOR_COMPILING = {
     *(INPUT, "-c", "-o", "-x", "-D", "-U", "-I", "-isystem", "-iquote", "-idirafter"),
     *("-include", "-imacros", "-isysroot", "--sysroot", "-nostdinc", "-nostdinc++"),
     *("-L", "-l", "-Xlinker", "-shared", "-rdynamic"),
 }
-_PASSED_ON = re.compile(r"-Wl,.*|-Wp(?:,-[DU][^,]+)+")
+_LINKER_OR_MACRO_FLAG = re.compile(r"-Wl,.*|-Wp(?:,-[DU][^,]+)+")
 PREFIX_MAPS = ("-fdebug-prefix-map", "-ffile-prefix-map", "-fmacro-prefix-map")
 
 # Each stands for -fNAME and -fno-NAME.
@@ -50,7 +50,7 @@ _GCC_FLAG = re.compile(
             r"--?std=(?:c|gnu)\+\+\w\w",
             r"-O(?:[0-3gsz]|fast)?",
             r"-g(?:gdb)?[0-2]?|-gdwarf(?:-\d)?",  # level 3 records macros
-            r"-m(?!.*native)[\w.+=-]+",  # the processor
+            r"-m(?!.*native)[\w.+=-]+",  # the processor, unless it is this machine's
             r"-W[\w+=-]*|-w|-pedantic(?:-errors)?",  # warnings; -Wa, and its kin have a comma
             r"-pthread|-pipe|-Wa,--noexecstack|--param=ssp-buffer-size=\d+",
         ]
@@ -109,9 +109,9 @@ def gcc_compile_flags(flags: Iterable[Option]) -> list[str]:
     words = []
     for flag in flags:
         spelling = " ".join(flag.words)
-        if flag.name in _BEFORE_COMPILING or flag.name in PREFIX_MAPS:
+        if flag.name in _NOT_FOR_COMPILING or flag.name in PREFIX_MAPS:
             continue
-        if _PASSED_ON.fullmatch(spelling):
+        if _LINKER_OR_MACRO_FLAG.fullmatch(spelling):
             continue
         if flag.name.startswith("-B") and _holds_only_a_linker(spelling[2:].strip()):
             continue
@@ -121,15 +121,19 @@ def gcc_compile_flags(flags: Iterable[Option]) -> list[str]:
     return words
 
 
+def _is_safe_for_nvcc(flag: Option) -> bool:
+    if flag.name in _NVCC_TOOL_FLAGS:
+        passed_on = re.findall(r'[^,\s"]+', flag.value)
+        return all(map(_NVCC_TOOL_FLAGS[flag.name].fullmatch, passed_on))
+    if flag.name.lstrip("-") in _NVCC_FLAGS:
+        return True
+    # nvcc refuses a flag of gcc's, unless it is told to forward it.
+    return bool(_GCC_FLAG.fullmatch(" ".join(flag.words)))
+
+
 def check_nvcc_flags(flags: Iterable[Option]) -> None:
     for flag in flags:
-        if flag.name in _NVCC_TOOL_FLAGS:
-            passed_on = re.findall(r'[^,\s"]+', flag.value)
-            is_safe = all(map(_NVCC_TOOL_FLAGS[flag.name].fullmatch, passed_on))
-        else:  # nvcc refuses a flag of gcc's, unless it is told to forward it
-            is_for_gcc = _GCC_FLAG.fullmatch(" ".join(flag.words))
-            is_safe = flag.name.lstrip("-") in _NVCC_FLAGS or bool(is_for_gcc)
-        if not is_safe:
+        if not _is_safe_for_nvcc(flag):
             raise _refusal(flag)
 
 

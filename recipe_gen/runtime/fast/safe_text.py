@@ -27,7 +27,14 @@ _SAFE_DIRECTIVE = re.compile(
 # The compiler copies these names into the assembler's input, where a line break starts a directive.
 _ESCAPE_IN_NAME = re.compile(r'section_*\s*\((?:\s*"[^"\\\n]*")*\s*(?:"[^"\\\n]*\\|R")')
 _RAW_STRING = re.compile(r'R"([^\s()\\]{0,16})\(')
-_MARKER = re.compile(r"\n# \d")
+_LINE_MARKER = re.compile(r"\n# \d")
+
+
+def _joined_and_unescaped(literals: str) -> str:
+    code = "".join(literal[1:-1] for literal in _LITERAL.findall(literals))
+    for escape, character in _ESCAPES.items():
+        code = code.replace(escape, character)
+    return code
 
 
 def check_assembly(text: str) -> None:
@@ -35,12 +42,11 @@ def check_assembly(text: str) -> None:
     if _ESCAPE_IN_NAME.search(text):
         raise NotKnownSafe("a section's name may hold assembly")
     for statement in _ASM.finditer(text):
-        if statement[2] == "\\":  # this is within a string, such as source code for NVRTC
+        literals, next_character = statement.groups()
+        if next_character == "\\":  # this is within a string, such as source code for NVRTC
             continue
-        code = "".join(literal[1:-1] for literal in _LITERAL.findall(statement[1]))
-        for escape, character in _ESCAPES.items():
-            code = code.replace(escape, character)
-        if statement[2] not in ":)" or "\\" in code:
+        code = _joined_and_unescaped(literals)
+        if next_character not in ":)" or "\\" in code:
             raise NotKnownSafe("an asm statement is not plain text")
         for name in sorted(set(_DIRECTIVE.findall("\n" + code))):
             if not _SAFE_DIRECTIVE.fullmatch(name):
@@ -48,9 +54,10 @@ def check_assembly(text: str) -> None:
 
 
 def check_preprocessed(text: str) -> None:
+    """The text must hold all the code, and whatever looks like a line marker must be one."""
     if "#pragma GCC pch_preprocess" in text:
         raise NotKnownSafe("it uses a precompiled header")
     for opening in _RAW_STRING.finditer(text):
         end = text.find(f'){opening[1]}"', opening.end())
-        if end >= 0 and _MARKER.search(text, opening.end(), end):
+        if end >= 0 and _LINE_MARKER.search(text, opening.end(), end):
             raise NotKnownSafe("a raw string has a line that looks like a line marker")

@@ -7,15 +7,18 @@ import importlib.util
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from .context import FOLDER_VARIABLE, ON_WINDOWS, PART_MODULES, settings
+from .environment import FOLDER_VARIABLE, ON_WINDOWS
+from .part import Part
 
 
-class _Finder:
+class _PatchingFinder:
+    """An entry for sys.meta_path. It lets the others find a module, and wraps its loader."""
+
     def __init__(self, hooks: dict[str, list[Callable[[Any], None]]]) -> None:
         self.hooks = hooks
 
@@ -39,19 +42,22 @@ class _Finder:
         return spec
 
 
-def install() -> None:
-    hooks: dict[str, list[Callable[[Any], None]]] = {}
-    for part in settings()["parts"]:
-        own = getattr(importlib.import_module(PART_MODULES[part], __package__), "HOOKS", {})
-        for name, hook in own.items():
-            hooks.setdefault(name, []).append(hook)
-    sys.meta_path.insert(0, _Finder(hooks))
-    if ON_WINDOWS:
-        from . import windows
-
-        windows.redirect(importlib.import_module("_winapi"))
-    # Our sitecustomize hides the one that this Python may have of its own.
-    elsewhere = [entry for entry in sys.path if entry != os.environ[FOLDER_VARIABLE]]
-    hidden = PathFinder.find_spec("sitecustomize", elsewhere)
+def _run_hidden_sitecustomize() -> None:
+    """Our sitecustomize hides the one that this Python may have."""
+    other_folders = [entry for entry in sys.path if entry != os.environ[FOLDER_VARIABLE]]
+    hidden = PathFinder.find_spec("sitecustomize", other_folders)
     if hidden and hidden.origin:
         runpy.run_path(hidden.origin, run_name="sitecustomize")
+
+
+def install(parts: Iterable[Part]) -> None:
+    hooks: dict[str, list[Callable[[Any], None]]] = {}
+    for part in parts:
+        for module_name, hook in part.import_hooks().items():
+            hooks.setdefault(module_name, []).append(hook)
+    sys.meta_path.insert(0, _PatchingFinder(hooks))
+    if ON_WINDOWS:
+        from . import windows  # which only a recipe for Windows carries
+
+        windows.redirect_to_shims(importlib.import_module("_winapi"))
+    _run_hidden_sitecustomize()

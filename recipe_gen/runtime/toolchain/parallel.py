@@ -6,47 +6,42 @@ goes, and one folder of objects. Here each extension gets a process and a folder
 
 from __future__ import annotations
 
-import multiprocessing
-import multiprocessing.connection
+import functools
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .context import ON_WINDOWS, note
+from .environment import ON_WINDOWS
+from .part import BUILD_EXT_MODULES, Part
+from .summary import note
 
 
-def prepare(folder: Path, target: Mapping[str, Any], env: dict[str, str]) -> None:
-    """The hooks do it all."""
-
-
-def build_apart(command: Any, extension: Any) -> None:
+def build_in_own_folder(command: Any, extension: Any) -> None:
+    """This changes `command`, so it is for a forked process."""
     command.build_temp = os.path.join(command.build_temp, extension.name)
     with command._filter_build_errors(extension):
         command.build_extension(extension)
 
 
-def _build_all(command: Any) -> None:
-    limit = int(os.environ.get("MAX_JOBS") or 1) if command.parallel is True else command.parallel
-    processes: list[Any] = []
-    for extension in command.extensions:
-        while len(running := [p.sentinel for p in processes if p.is_alive()]) >= limit:
-            multiprocessing.connection.wait(running)
+def _build_extensions_in_processes(command: Any) -> None:
+    from .process_pool import run_forked  # too slow an import for each wrapper
+
+    def build(extension: Any, _wait_for_earlier: Callable[[], None]) -> None:
         note("built an extension in a process and folder of its own")
-        fork = multiprocessing.get_context("fork")
-        processes.append(
-            fork.Process(target=build_apart, args=(command, extension), name=extension.name)
-        )
-        processes[-1].start()
-    for process in processes:
-        process.join()
-    if failed := [process.name for process in processes if process.exitcode]:
-        raise SystemExit(f"error: {', '.join(failed)} did not build")
+        build_in_own_folder(command, extension)
+
+    limit = int(os.environ.get("MAX_JOBS") or 1) if command.parallel is True else command.parallel
+    run_forked([functools.partial(build, extension) for extension in command.extensions], limit)
 
 
-def _patch(module: Any) -> None:
-    step = module.build_ext  # Windows cannot fork, so there they take turns
-    step._build_extensions_parallel = step._build_extensions_serial if ON_WINDOWS else _build_all
+def _patch_build_ext(module: Any) -> None:
+    build_ext = module.build_ext
+    if ON_WINDOWS:  # which cannot fork
+        build_ext._build_extensions_parallel = build_ext._build_extensions_serial
+    else:
+        build_ext._build_extensions_parallel = _build_extensions_in_processes
 
 
-HOOKS = {"distutils.command.build_ext": _patch, "setuptools._distutils.command.build_ext": _patch}
+class Parallel(Part):
+    def import_hooks(self) -> Mapping[str, Callable[[Any], None]]:
+        return dict.fromkeys(BUILD_EXT_MODULES, _patch_build_ext)

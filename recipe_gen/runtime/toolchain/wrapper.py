@@ -1,4 +1,4 @@
-"""What a wrapper does: it changes one call, and runs the real compiler."""
+"""What a compiler's wrapper does: it rewrites one call, and runs the real compiler."""
 
 from __future__ import annotations
 
@@ -6,161 +6,197 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..cmdline import calls, flags
-from ..cmdline.calls import INPUT, Option, option, values, without
-from . import gpu_flags
-from .context import KEEP_VARIABLE, NESTED_VARIABLE, ON_WINDOWS, folder, is_fast, note, settings
+from ..cmdline.calls import INPUT, Option, has, option, values, without
+from ..cmdline.flags import Rewrite
+from . import gpu_flags, summary
+from .compilers import REAL_PATHS_FILE
+from .environment import (
+    KEEP_VARIABLE,
+    NESTED_VARIABLE,
+    ON_WINDOWS,
+    exit_status,
+    path_entries,
+    toolchain_folder,
+)
+from .part import Part
+from .real_compiler import RealCompiler, Result
+from .settings import Settings
 
-_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-# Only a fault in the code is a reason to try otherwise: the result must not depend on the machine.
-_REJECTED = re.compile(rb"\d\)?: (catastrophic |fatal )?error|(ptxas|nvlink).* (error|fatal) ")
-_STARVED = re.compile(rb"died due to|Killed|No space left|(?i:out of memory|memory allocation)")
+_NVCC_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_COMPILE_ERROR = re.compile(rb"\d\)?: (catastrophic |fatal )?error|(ptxas|nvlink).* (error|fatal) ")
+_OUT_OF_RESOURCES = re.compile(
+    rb"died due to|Killed|No space left|(?i:out of memory|memory allocation)"
+)
+_DROPPED_HALF_GUARDS = "dropped -D__CUDA_NO_HALF* and its kin, which broke a file"
 
 
-def _environment(originals: Mapping[str, str]) -> dict[str, str]:
-    """The real compiler's, where nothing leads back to a wrapper."""
+def _compiler_environment(real_paths: Mapping[str, str]) -> dict[str, str]:
+    """The real compiler's environment, where nothing leads back to a wrapper."""
     env = {**os.environ, NESTED_VARIABLE: "1"}
-    path = env.get("PATH", os.defpath).split(os.pathsep)
-    wrappers = (str(folder() / "bin"), str(folder() / "cuda" / "bin"))
-    env["PATH"] = os.pathsep.join(entry for entry in path if entry not in wrappers)
-    for name in {"CPATH", "LIBRARY_PATH", "LD_RUN_PATH", *_FLAG_VARIABLES} & env.keys():
-        env[name] = flags.real_paths([option(INPUT, env[name])], originals)[0].value
+    shim_folders = (str(toolchain_folder() / "bin"), str(toolchain_folder() / "cuda" / "bin"))
+    env["PATH"] = os.pathsep.join(entry for entry in path_entries(env) if entry not in shim_folders)
+    for name in ("CPATH", "LIBRARY_PATH", "LD_RUN_PATH", *_NVCC_FLAG_VARIABLES):
+        if name in env:
+            env[name] = flags.replace_paths(env[name], real_paths)
     return env
 
 
-def _archs_from_variables(env: dict[str, str]) -> list[Option]:
-    """Takes them out of there, as they would be added to ours."""
-    found = []
-    for name in (name for name in _FLAG_VARIABLES if name in env):
-        given = calls.parse(env[name].split(), is_nvcc=True)
-        if archs := [own for own in given if own.name in gpu_flags.NVCC_FLAGS]:
-            found += archs
-            env[name] = " ".join(word for own in given if own not in archs for word in own.words)
-    return found
+def _take_arch_flags(env: dict[str, str]) -> list[Option]:
+    """Removes the arch flags from nvcc's variables, where they would be added to ours."""
+    taken = []
+    for name in _NVCC_FLAG_VARIABLES:
+        added = calls.parse(env.get(name, "").split(), is_nvcc=True)
+        if has(added, *gpu_flags.NVCC_FLAGS):
+            taken += calls.only(added, *gpu_flags.NVCC_FLAGS)
+            env[name] = " ".join(calls.flat_words(without(added, *gpu_flags.NVCC_FLAGS)))
+    return taken
 
 
-def _attempts(
-    kind: str, is_clang: bool, call: list[Option]
-) -> Iterator[tuple[list[Option], list[str]]]:
-    target: dict[str, Any] = settings()
-    is_nvcc = kind == "nvcc"
-    call, changes = flags.host_isa(call)
-    call, more = flags.standard(call, target)
-    changes += more
-    if is_nvcc and call != (respelt := flags.linker_flags(call)):
-        call, changes = respelt, [*changes, "-Wl -> -Xlinker"]
-    if target["amd_archs"]:
-        from . import rocm  # which only a recipe for those GPUs carries
-
-        call, more = rocm.archs(call, kind, target["amd_archs"])
-        changes += more
-    if target["archs"] and "gpu_probes" in target["parts"] and not ON_WINDOWS:  # gpu.h needs gcc
-        from . import gpu_probes
-
-        call = gpu_probes.answered(call)
-    is_cuda = calls.compiles_cuda(call) and (is_nvcc or is_clang)
-    if is_nvcc and (is_cuda or values(call, "-dlink")):
-        call += calls.parse(target["nvcc_flags"], is_nvcc)
-    elif not is_nvcc and any(f.endswith((".cpp", ".cc", ".cxx")) for f in calls.sources(call)):
-        call += calls.parse(target["cxx_flags"], is_nvcc)
-    if not (target["archs"] and (is_cuda or (is_nvcc and calls.links(call)))):
-        yield call, changes
-        return
-    for forced, more in gpu_flags.attempts(call, target, is_nvcc):
-        yield forced, changes + more
-
-
-def _in_two_steps(call: list[Option], scratch: str) -> list[list[Option]]:
-    """nvcc can compile and link with LTO in one call only for a single arch."""
-    files = calls.sources(call)
-    objects = {file: os.path.join(scratch, f"{index}.o") for index, file in enumerate(files)}
+def _split_lto_call(call: list[Option], compiler: RealCompiler) -> list[list[Option]]:
+    """nvcc can compile and link with LTO in one call only for a single arch, so it gets several."""
+    is_lto = compiler.is_nvcc and has(call, "-dlto")
+    if not (is_lto and calls.compiles_cuda(call) and calls.links(call)):
+        return [call]
+    sources = calls.sources(call)
+    objects = {file: os.path.join(compiler.scratch, f"{n}.o") for n, file in enumerate(sources)}
     common = without(call, INPUT, "-o", "-odir", "-run", "-run-args", "-link", "-dlink")
-    steps = [[*common, option("-dc"), option(INPUT, f), option("-o", objects[f])] for f in files]
-    link = [
-        option(INPUT, objects[own.value]) if own.name == INPUT and own.value in objects else own
-        for own in without(call, "-x")
+    compiles = [
+        [*common, option("-dc"), option(INPUT, file), option("-o", objects[file])]
+        for file in sources
     ]
-    return [*steps, link]
+    link = []
+    for flag in without(call, "-x"):
+        is_source = flag.name == INPUT and flag.value in objects
+        link.append(option(INPUT, objects[flag.value]) if is_source else flag)
+    return [*compiles, link]
 
 
-class _Compiler:
-    def __init__(self, kind: str, command: Sequence[str], env: Mapping[str, str], scratch: str):
-        self.kind, self.command, self.env, self.scratch = kind, command, env, scratch
+def _is_rejected(result: Result) -> bool:
+    """Only a fault in the code justifies other flags: the output must not depend on the machine."""
+    if result.returncode == 0 or _OUT_OF_RESOURCES.search(result.messages):
+        return False
+    return bool(_COMPILE_ERROR.search(result.messages))
 
-    def _once(self, call: Sequence[Option], quietly: bool) -> subprocess.CompletedProcess[bytes]:
-        if not (is_fast() and calls.sources(call)) or "-" in values(call, INPUT):
-            return self._as_written(call, quietly)
-        from ..fast import attempts  # which only a recipe with the `fast` part carries
 
-        is_nvcc, again = self.kind == "nvcc", lambda: self._as_written(call, quietly=True)
-        return attempts.compiled(self.command, list(call), is_nvcc, self.env, again)
+class _Wrapper:
+    def __init__(self, compiler: RealCompiler, settings: Settings, parts: Sequence[Part]) -> None:
+        self.compiler = compiler
+        self.settings = settings
+        self.parts = parts
 
-    def _as_written(
-        self, call: Sequence[Option], quietly: bool
-    ) -> subprocess.CompletedProcess[bytes]:
-        words = [*self.command, *calls.written(call, self.kind == "nvcc", self.scratch)]
-        errors = subprocess.PIPE if quietly else None
-        # make's job server and pipes such as /dev/fd/63 are open files.
-        return subprocess.run(words, env=self.env, stderr=errors, close_fds=False, check=False)
+    def _compiles_cuda(self, call: Sequence[Option]) -> bool:
+        return calls.compiles_cuda(call) and (self.compiler.is_nvcc or self.compiler.is_clang)
 
-    def _either_half(
-        self, call: list[Option], changes: list[str], quietly: bool
-    ) -> tuple[int, bytes, list[str]]:
-        """Some sources need torch's -D__CUDA_NO_HALF* and others break under them."""
-        other = flags.without_half_guards(call) if self.kind == "nvcc" else call
-        first = self._once(call, quietly or other != call)
-        if first.returncode and other != call and re.search(rb"half|bfloat", first.stderr):
-            second = self._once(other, quietly=True)
+    def _added_flags(self, call: Sequence[Option]) -> list[Option]:
+        """The manifest's flags for this kind of call."""
+        if self.compiler.is_nvcc:
+            if calls.compiles_cuda(call) or has(call, "-dlink"):
+                return calls.parse(self.settings.nvcc_flags, is_nvcc=True)
+        elif any(file.endswith((".cpp", ".cc", ".cxx")) for file in calls.sources(call)):
+            return calls.parse(self.settings.cxx_flags, is_nvcc=False)
+        return []
+
+    def _rewrite_flags(self, call: list[Option]) -> Rewrite:
+        """All but the flags for NVIDIA's archs."""
+        rewrites = [flags.drop_native_flags(call)]
+        rewrites.append(flags.raise_cxx_standard(rewrites[-1].call, self.settings.torch_standards))
+        if self.compiler.is_nvcc:
+            rewrites.append(flags.respell_linker_flags(rewrites[-1].call))
+        if self.settings.amd_archs:
+            from . import rocm  # which only a recipe for those GPUs carries
+
+            amd_archs = self.settings.amd_archs
+            rewrites.append(rocm.force_archs(rewrites[-1].call, self.compiler.kind, amd_archs))
+        call = rewrites[-1].call
+        for part in self.parts:
+            call = part.adjust_call(call)
+        return Rewrite(call, [change for rewrite in rewrites for change in rewrite.changes])
+
+    def _candidates(self, original: list[Option]) -> list[Rewrite]:
+        """The calls to try, in turn."""
+        call, changes = self._rewrite_flags(original)
+        compiles_cuda, is_nvcc = self._compiles_cuda(call), self.compiler.is_nvcc
+        call = [*call, *self._added_flags(call)]
+        makes_gpu_code = compiles_cuda or (is_nvcc and calls.links(call))
+        if not (self.settings.is_cuda and makes_gpu_code):
+            return [Rewrite(call, changes)]
+        candidates = gpu_flags.candidates(call, self.settings, is_nvcc)
+        if calls.reads_stdin(original):  # which can be read only once
+            candidates = candidates[:1]
+        return [Rewrite(forced.call, changes + forced.changes) for forced in candidates]
+
+    def _compile(self, call: list[Option], capture_stderr: bool) -> Result:
+        for part in self.parts:
+            if (result := part.compile(self.compiler, call)) is not None:
+                return result
+        return self.compiler.run(call, capture_stderr)
+
+    def _try(self, candidate: Rewrite, capture_stderr: bool) -> tuple[Result, list[str]]:
+        """Some sources need torch's -D__CUDA_NO_HALF* and others break under them, so try both."""
+        call, changes = candidate
+        unguarded = flags.without_half_guards(call) if self.compiler.is_nvcc else call
+        if unguarded == call:
+            return self._compile(call, capture_stderr), changes
+        first = self._compile(call, capture_stderr=True)
+        if first.returncode and re.search(rb"half|bfloat", first.messages):
+            second = self._compile(unguarded, capture_stderr=True)
             # If both fail, the run with fewer errors is the one that shows the real fault.
-            if second.stderr.count(b"error") < first.stderr.count(b"error"):
-                dropped = "dropped -D__CUDA_NO_HALF* and its kin, which broke a file"
-                return second.returncode, second.stderr, [*changes, dropped]
-        return first.returncode, first.stderr or b"", changes
+            if second.messages.count(b"error") < first.messages.count(b"error"):
+                return second, [*changes, _DROPPED_HALF_GUARDS]
+        return first, changes
 
     def run(self, call: list[Option]) -> int:
-        is_clang = any("clang" in os.path.basename(word) for word in self.command)
-        attempts = list(_attempts(self.kind, is_clang, call))
-        if "-" in values(call, INPUT):
-            attempts = attempts[:1]  # stdin can be read only once
-        for attempt in attempts:
-            status, errors, changes = self._either_half(*attempt, attempt is not attempts[-1])
-            if not status or not _REJECTED.search(errors) or _STARVED.search(errors):
+        """Shows only the messages of the last candidate that was tried."""
+        candidates = self._candidates(call)
+        for candidate in candidates:
+            result, changes = self._try(candidate, capture_stderr=candidate is not candidates[-1])
+            if not _is_rejected(result):
                 break
-        sys.stderr.buffer.write(errors)
-        note("", *changes)
-        return status if status >= 0 else 128 - status
+        sys.stderr.buffer.write(result.messages)
+        summary.note_compiler_call(changes)
+        return exit_status(result.returncode)
 
 
-def _keep(call: Sequence[Option]) -> None:
+def _keep_library(call: Sequence[Option]) -> None:
     """`exec` audits each library, and a build may delete its folder before that."""
-    library = Path((values(call, "-o") or ["a.out"])[-1]).absolute()
-    if KEEP_VARIABLE in os.environ and values(call, "-shared", "--shared") and library.is_file():
-        kept = Path(os.environ[KEEP_VARIABLE], *library.resolve().parts[1:])
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(library, kept)
+    if KEEP_VARIABLE not in os.environ or not has(call, "-shared", "--shared"):
+        return
+    outputs = values(call, "-o")
+    library = Path(outputs[-1] if outputs else "a.out").absolute()
+    if library.is_file():
+        copy = Path(os.environ[KEEP_VARIABLE], *library.resolve().parts[1:])
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(library, copy)
 
 
-def main(kind: str, real: str, *arguments: str) -> int:
-    command, is_nvcc = json.loads(real), kind == "nvcc"
-    originals = json.loads((folder() / "originals.json").read_text(encoding="utf-8"))
-    env = _environment(originals)
+def run(
+    kind: str,
+    real_command: str,
+    arguments: Sequence[str],
+    settings: Settings,
+    parts: Sequence[Part],
+) -> int:
+    """`real_command` is a list in JSON. Returns the exit status."""
+    command = json.loads(real_command)
+    real_paths = json.loads((toolchain_folder() / REAL_PATHS_FILE).read_bytes())
+    env = _compiler_environment(real_paths)
     if NESTED_VARIABLE in os.environ and not ON_WINDOWS:
         # nvcc's own calls to the host compiler are right already.
         os.execvpe(command[0], [*command, *arguments], env)
-    call = flags.real_paths(calls.parse(arguments, is_nvcc), originals)
-    call += _archs_from_variables(env) if is_nvcc else []
+    call = flags.with_real_paths(calls.parse(arguments, is_nvcc=kind == "nvcc"), real_paths)
+    if kind == "nvcc":
+        call += _take_arch_flags(env)
     with tempfile.TemporaryDirectory(prefix="compiler-") as scratch:
-        is_whole_lto = values(call, "-dlto") and calls.compiles_cuda(call) and calls.links(call)
-        for step in _in_two_steps(call, scratch) if is_nvcc and is_whole_lto else [call]:
-            if status := _Compiler(kind, command, env, scratch).run(step):
+        compiler = RealCompiler(kind, command, env, scratch)
+        for step in _split_lto_call(call, compiler):
+            if status := _Wrapper(compiler, settings, parts).run(step):
                 return status
     if calls.links(call):
-        _keep(call)
+        _keep_library(call)
     return 0

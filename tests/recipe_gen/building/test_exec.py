@@ -11,6 +11,7 @@ from recipe_gen.runtime.cmdline import calls
 from recipe_gen.runtime.gpucode import kernels
 from recipe_gen.runtime.gpucode.fatbin import fatbins
 from recipe_gen.runtime.toolchain import gpu_flags
+from recipe_gen.runtime.toolchain.settings import Settings
 from specimens import codes
 from support import (
     TINY,
@@ -256,10 +257,10 @@ def test_bad_input_runs_nothing(tmp_path, arguments, message):
 
 
 def test_rewriting_for_cuda_11_2_uses_only_flags_that_it_has():
-    target = {"archs": ["60", "86"], "ptx": ["86"], "keep_floor": True}
+    target = Settings().with_archs("6.0 8.6+PTX")
     parsed = calls.parse(["-c", "a.cu", *gencode(35, 70)], is_nvcc=True)
-    call, _ = next(gpu_flags.attempts(parsed, target, is_nvcc=True))
-    assert calls.written(call, True, "") == [
+    call, _ = gpu_flags.candidates(parsed, target, is_nvcc=True)[0]
+    assert calls.to_words(call, True, "") == [
         "-c",
         "a.cu",
         "-gencode=arch=compute_60,code=sm_60",

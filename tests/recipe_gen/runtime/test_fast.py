@@ -17,16 +17,18 @@ import pytest
 from benchmarks.builds import same
 from lean_headers import install_torch
 from recipe_gen.runtime.archs import parse
-from recipe_gen.runtime.fast import cost
+from recipe_gen.runtime.fast import report
 from recipe_gen.runtime.gpucode.fatbin import fatbins
 from support import ROOT, TINY, edit, render, run, run_in, runtime_command
 
 
-def passes(said):
-    return tuple(map(int, re.search(r"(\d+) of (\d+) compiler passes came", said).groups()))
+def cache_hits(output):
+    """How many compiler passes came from the cache, and how many there were."""
+    return tuple(map(int, re.search(r"(\d+) of (\d+) compiler passes came", output).groups()))
 
 
 def write(folder, **files):
+    """The keyword a_cpp stands for the file a.cpp."""
     folder.mkdir(exist_ok=True)
     for name, text in files.items():
         (folder / name.replace("_", ".")).write_text(text)
@@ -38,8 +40,8 @@ def test_a_new_work_folder_hits_the_cache_and_a_changed_header_does_not(fast, tm
     flags = "-g -lineinfo -MD -MF k.d -c"
     for name, number, expected in (("a", 1, (0, 6)), ("b c", 1, (6, 6)), ("d", 2, (0, 6))):
         folder = write(tmp_path / name, k_cu=kernel, n_h=f"#define N {number}", setup_py="")
-        said = fast("nvcc", *flags.split(), folder / "k.cu", "-o", "k.o", cwd=folder)
-        assert passes(said) == expected
+        output = fast("nvcc", *flags.split(), folder / "k.cu", "-o", "k.o", cwd=folder)
+        assert cache_hits(output) == expected
         assert fatbins(folder / "k.o") == [{"sm_80", "sm_100", "compute_100"}]
         assert f"{folder}/n.h".replace(" ", "\\ ") in (folder / "k.d").read_text()
     first, second, third = (tmp_path / name / "k.o" for name in ("a", "b c", "d"))
@@ -50,7 +52,7 @@ def test_a_new_work_folder_hits_the_cache_and_a_changed_header_does_not(fast, tm
 def test_a_file_that_asks_for_its_path_gets_it_and_is_cached_in_place(fast, tmp_path):
     write(tmp_path, k_cu="const char* file = __FILE__; __global__ void k(int* x) { *x = 1; }")
     build = f"for n in 1 2; do rm -f k.o; nvcc -c {tmp_path}/k.cu -o k.o; done"
-    assert passes(fast("sh", "-ec", build, arch="9.0")) == (4, 8)
+    assert cache_hits(fast("sh", "-ec", build, arch="9.0")) == (4, 8)
     assert f"{tmp_path}/k.cu\0".encode() in (tmp_path / "k.o").read_bytes()
 
 
@@ -58,10 +60,12 @@ def test_a_project_that_finds_sccache_itself_is_still_forced(fast, tmp_path):
     script = "project('k', 'cuda')\nshared_library('k', 'k.cu')\n"
     write(tmp_path, k_cu="__global__ void k(int* x) { *x = 1; }", meson_build=script)
     env = {"LDFLAGS": "-Wl,-soname,named"}
-    said = fast("sh", "-ec", "sccache --version; meson setup b; ninja -v -C b", arch="8.0", env=env)
-    assert "sccache nvcc" in said
-    assert "-Wl -> -Xlinker" in said
-    assert passes(said)[1]
+    output = fast(
+        "sh", "-ec", "sccache --version; meson setup b; ninja -v -C b", arch="8.0", env=env
+    )
+    assert "sccache nvcc" in output
+    assert "-Wl -> -Xlinker" in output
+    assert cache_hits(output)[1]
     assert fatbins(tmp_path / "b/libk.so.p/k.cu.o") == [{"sm_80", "compute_80"}]
 
 
@@ -87,15 +91,15 @@ def test_relocatable_code_links_and_odd_calls_run_as_written(fast, tmp_path):
     assert (tmp_path / "d.gcno").exists()
 
 
-def test_an_error_is_the_compilers_own_and_no_sccache_is_said(fast, tmp_path):
+def test_an_error_is_shown_once_and_a_missing_sccache_is_reported(fast, tmp_path):
     write(tmp_path, a_cpp="int f() { return missing; }", setup_py="")
     tools = write(tmp_path / "bin")
     for name in ("c++", "as", "sh", "nvcc"):
         (tools / name).symlink_to(shutil.which(name))
     command = ("c++", "-c", tmp_path / "a.cpp", "-o", "a.o")
-    said = fast(*command, env={"PATH": str(tools)}, check=False)
-    assert "sccache is not on PATH, so nothing is cached" in said
-    assert said.count(f"{tmp_path}/a.cpp:1:18: error") == 1
+    output = fast(*command, env={"PATH": str(tools)}, check=False)
+    assert "sccache is not on PATH, so nothing is cached" in output
+    assert output.count(f"{tmp_path}/a.cpp:1:18: error") == 1
 
 
 BOUND = """
@@ -115,11 +119,11 @@ def test_two_pythons_share_the_device_passes_and_not_the_host_pass(fast, tmp_pat
     headers = tmp_path / "include"
     shutil.copytree(Path(pybind11.get_include(), "pybind11"), headers / "pybind11")
     (tmp_path / "share/cmake/pybind11").mkdir(parents=True)  # as an installed one has
-    for index, (python, include) in enumerate(said.stdout.split() for said in pythons):
+    for index, (python, include) in enumerate(answer.stdout.split() for answer in pythons):
         folder = write(tmp_path / f"work{index}", bound_cu=BOUND, setup_py="")
         build = f"nvcc -I{headers} -I{include} -Xcompiler -fPIC -c bound.cu -o bound.o"
-        said = fast("sh", "-c", f"{build} && nvcc -shared bound.o -o bound.so", cwd=folder)
-        assert passes(said) == (4 * index, 6)  # cicc and ptxas, for two archs
+        output = fast("sh", "-c", f"{build} && nvcc -shared bound.o -o bound.so", cwd=folder)
+        assert cache_hits(output) == (4 * index, 6)  # cicc and ptxas, for two archs
         call = "import bound, sys; assert bound.minor() == sys.version_info.minor"
         run(python, "-c", call, cwd=folder)
     assert same.kernels(tmp_path / "work0/bound.so") == same.kernels(tmp_path / "work1/bound.so")
@@ -167,13 +171,18 @@ def test_a_serial_build_runs_in_parallel_links_in_order_and_compiles_a_source_on
     command = (sys.executable, "setup.py", "build_ext", "-b", "out")
     meet = ["timeout", "60", "sh", "-c", "exec 3> user.pipe 4> base.pipe"]
     with subprocess.Popen(meet, cwd=tmp_path):
-        said = fast(*command, env={"MAX_JOBS": "2"}, timeout=60)
-    assert "1 files were copies of others" in said
-    assert re.search(r"Fast build: \d of 4 files done, about \d+ s left", said)
+        output = fast(*command, env={"MAX_JOBS": "2"}, timeout=60)
+    assert "1 files were copies of others" in output
+    assert re.search(r"Fast build: \d of 4 files done, about \d+ s left", output)
     assert (tmp_path / "out/libuser.so").exists()
 
     write(tmp_path, base_cpp="error", user_cpp="")
     assert "setup.py caught it" in fast(*command, "--force")
+
+
+def test_setup_py_can_catch_a_compile_error_in_a_parallel_build(forced, tmp_path):
+    write(tmp_path, setup_py=SETUP, base_cpp="error", user_cpp="error", same_cpp="")
+    assert "setup.py caught it" in forced(sys.executable, "setup.py", "build_ext", "-j2")
 
 
 def test_the_half_guards_are_dropped_only_for_the_file_that_they_break(fast, tmp_path):
@@ -189,21 +198,28 @@ SLOW = "constexpr int f(int n) { int s = 0; for (int i = 0; i < n; ++i) s ^= i; 
 SLOW += "".join(f"constexpr int x{n} = f({200_000 + n});\n" for n in range(10))
 
 
+def compilers_at_work_in(folder):
+    """The process ids of each cc1plus that is past preprocessing."""
+    pids = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            words = (process / "cmdline").read_bytes().split(b"\0")
+            is_in_folder = (process / "cwd").resolve().is_relative_to(folder)
+            if is_in_folder and words[0].endswith(b"cc1plus") and b"-E" not in words:
+                pids.append(int(process.name))
+    return pids
+
+
 def test_a_killed_compiler_runs_again(tmp_path, fast_env):
     write(tmp_path, a_cpp=SLOW)
     command = [sys.executable, "-m", "recipe_gen", "exec", "--fast", "--", "c++", "-c", "a.cpp"]
     options = {"cwd": tmp_path, "env": {**os.environ, **fast_env, "PYTHONPATH": str(ROOT)}}
     with subprocess.Popen([*command, "-o", "a.o"], stderr=subprocess.PIPE, **options) as build:
-        victims = []
-        while not victims and build.poll() is None:
+        compilers = []
+        while not compilers and build.poll() is None:
             time.sleep(0.02)
-            for process in Path("/proc").glob("[0-9]*"):
-                with contextlib.suppress(OSError):
-                    words = (process / "cmdline").read_bytes().split(b"\0")
-                    is_ours = (process / "cwd").resolve().is_relative_to(fast_env["TMPDIR"])
-                    if is_ours and words[0].endswith(b"cc1plus") and b"-E" not in words:
-                        victims.append(int(process.name))
-        os.kill(victims[0], signal.SIGKILL)
+            compilers = compilers_at_work_in(fast_env["TMPDIR"])
+        os.kill(compilers[0], signal.SIGKILL)
         assert b"1 x ran a compiler again, alone" in build.stderr.read()
     assert (build.returncode, (tmp_path / "a.o").exists()) == (0, True)
 
@@ -233,25 +249,26 @@ def test_files_of_3_gb_build_with_8_jobs_under_7_gb(capped, fast_env, tmp_path, 
     large += "".join(f"\nconstexpr A a{n}({n});" for n in range(6))
     write(tmp_path, small_cpp="int x;", **{f"f{n}_cpp": f"{large} int f{n};" for n in range(8)})
     call = "c++ -fconstexpr-loop-limit=9999999 -fconstexpr-ops-limit=999999999 -c {0}.cpp -o {0}.o"
-    build = f"{call.format('small')}; sleep 1; " * (first == "small")
-    build += f"seq 0 7 | xargs -P 8 -I N {call.format('fN')}"
+    build = f"seq 0 7 | xargs -P 8 -I N {call.format('fN')}"
+    if first == "small":
+        build = f"{call.format('small')}; sleep 1; {build}"
     command = [*capped, sys.executable, "-m", "recipe_gen", "exec", "--fast", "--", "sh", "-ec"]
     env = {**fast_env, "MAX_JOBS": "8", "PYTHONPATH": str(ROOT)}
-    said = run(*command, build, cwd=tmp_path, env=env).stdout
-    print(said)
-    assert float(re.search(r"Peak memory: ([\d.]+) GB in one", said)[1]) >= 2.8
+    output = run(*command, build, cwd=tmp_path, env=env).stdout
+    print(output)
+    assert float(re.search(r"Peak memory: ([\d.]+) GB in one", output)[1]) >= 2.8
     assert len(list(tmp_path.glob("f?.o"))) == 8
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
+    ("archs", "expected"),
     [
         ("7.5 8.0 8.6 8.9 9.0 10.0 12.0+PTX", "7.5 8.0 9.0 10.0 12.0+PTX"),
         ("8.0 8.7 9.0 9.0a 12.0 12.1+PTX", "8.0 8.7 9.0 9.0a 12.0+PTX"),
     ],
 )
-def test_the_smallest_arch_list_serves_the_same_gpus(given, expected):
-    assert cost.smallest(parse(given)) == parse(expected)
+def test_the_smallest_arch_list_serves_the_same_gpus(archs, expected):
+    assert report.smallest_arch_list(parse(archs)) == parse(expected)
 
 
 def test_a_recipe_carries_the_fast_part_only_if_its_manifest_asks(project):
@@ -265,7 +282,7 @@ def test_a_recipe_carries_the_fast_part_only_if_its_manifest_asks(project):
     assert "- sccache  # [linux]" in (recipe / "meta.yaml").read_text()
     command = [*runtime_command(recipe, "force"), "13.0", "nvcc", "-c", TINY / "kernel.cu"]
     env = {"SCCACHE_DIR": str(project.with_name("cache")), "PYTHONPATH": ""}
-    assert passes(run(*command, "-o", project.with_name("k.o"), env=env).stdout)[1] > 2
+    assert cache_hits(run(*command, "-o", project.with_name("k.o"), env=env).stdout)[1] > 2
 
 
 @pytest.mark.slow
@@ -287,8 +304,8 @@ def test_a_recipes_forced_toolchain_runs_on_python_3_8(project, tmp_path):
         build,
     )
     env = {"SCCACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": ""}
-    said = run(*command, cwd=folder, env=env).stdout
-    assert "lean headers left" in said
-    assert "AS WRITTEN" not in said
+    output = run(*command, cwd=folder, env=env).stdout
+    assert "lean headers left" in output
+    assert "AS WRITTEN" not in output
     assert (folder / "out/libuser.so").exists()
     assert fatbins(folder / "k.o") == [{"sm_90", "compute_90"}]

@@ -1,4 +1,7 @@
-"""A file's declarations by name, and C++'s rules for finding them. In doubt, it finds more."""
+"""A file's declarations by name, and C++'s rules for finding them. In doubt, it finds more.
+
+A declaration is known by its position in the file's list, and a namespace by its last name.
+"""
 
 from __future__ import annotations
 
@@ -6,183 +9,195 @@ import collections
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from ..origins import TORCH
-from . import declarations as d
-from . import usage
-from .declarations import Names, words
+from . import kinds
+from .classify import Names
+from .declarations import Declaration
+from .syntax import OPERATOR, flatten, words
 
-MEMBER = "member"  # a kind: defined outside the class that it names
-NO_NAMES = {"", "struct", "union", "enum"}
+NOT_NAMES = {"", "struct", "union", "enum"}  # what the scanner takes for an unnamed type's name
 
-_FRIEND = re.compile(r"\bfriend\b[^;({]*\b(\w+)\s*\(")
-_TORCH_SCOPES = [("torch",), ("at",), ("c10",), ("caffe2",)]
-_ALIAS_DEPTH = 4
+_FRIEND_FUNCTION = re.compile(r"\bfriend\b[^;({]*\b(\w+)\s*\(")
+_INHERITED_CONSTRUCTORS = re.compile(r"\busing\s[^=;]*\b(\w+)(?:<[^;]*>)?::\1\s*;")
+_MAX_ALIAS_DEPTH = 4
 
 
-class Item(NamedTuple):
-    region: str
-    start: int
-    end: int
-    kind: str
-    names: Names
-    needs: Names
-    scope: Names
-    origin: int
-    usages: dict[int, usage.Usage]  # of its region's items, by start, as far as they are known
+def _unqualified(type_name: str) -> str:
+    return type_name.rpartition(":")[2]
 
-    @property
-    def text(self) -> str:
-        return self.region[self.start : self.end]
 
-    @property
-    def code(self) -> str:
-        return d.masked("\n" + self.text)[1:]
+def _signature(function: Declaration) -> Names:
+    return (*function.scope, *map(_unqualified, function.types))
 
-    @property
-    def usage(self) -> usage.Usage:
-        if self.start not in self.usages:
-            self.usages[self.start] = usage.of(self.code, is_divided=self.origin >= TORCH)
-        return self.usages[self.start]
 
-    @property
-    def namespace(self) -> str:
-        return self.scope[-1] if self.scope else ""
+def has_converting_constructor(definition: Declaration) -> bool:
+    """Whether a class has, or may inherit, an implicit constructor for one argument."""
+    name, code = definition.names[0], definition.code
+    for specifiers, parameters in re.findall(rf"[;{{}}:]([^;{{}}:]*)\b{name}\s*\(([^;{{)]*)", code):
+        first, *others = flatten(parameters).split(",")
+        takes_one = first.strip() and all("=" in other or "..." in other for other in others)
+        is_copy = name in words(first)
+        if takes_one and not is_copy and not re.search("explicit|return|~", specifiers):
+            return True
+    return bool(_INHERITED_CONSTRUCTORS.search(code))
 
-    @property
-    def is_torchs(self) -> bool:
-        return self.scope[:1] in _TORCH_SCOPES
 
-    @property
-    def signature(self) -> Names:
-        return (*self.scope, *(need.rpartition(":")[2] for need in self.needs))
-
-    def converts(self) -> bool:
-        """Whether a class has, or may inherit, an implicit constructor for one argument."""
-        name, code = self.names[0], self.code
-        for before, arguments in re.findall(rf"[;{{}}:]([^;{{}}:]*)\b{name}\s*\(([^;{{)]*)", code):
-            first, *rest = d.flattened(arguments).split(",")
-            is_unary = first.strip() and all("=" in other or "..." in other for other in rest)
-            if is_unary and name not in words(first) and not re.search("explicit|return|~", before):
-                return True
-        return bool(re.search(r"\busing\s[^=;]*\b(\w+)(?:<[^;]*>)?::\1\s*;", code))
+def _names_defined_elsewhere(declaration: Declaration) -> set[str]:
+    """The functions and variables that it declares, and may leave to a later definition."""
+    kind, text = declaration.kind, declaration.text
+    if kind in (kinds.PROTOTYPE, kinds.INERT, kinds.VARIABLE) and not text.startswith("using"):
+        return set(declaration.names) - NOT_NAMES
+    if kind in (kinds.CLASS, kinds.SPECIALIZATION, kinds.MEMBER) and "friend" in text:
+        return set(_FRIEND_FUNCTION.findall(text))
+    return set()
 
 
 class Index:
-    """Items are known by their position, and namespaces by their last name."""
-
-    def __init__(self, items: Sequence[Item]) -> None:
-        self.items = items
-        self.declared: dict[str, list[int]] = collections.defaultdict(list)
-        self._directives = []
+    def __init__(self, declarations: Sequence[Declaration]) -> None:
+        self.declarations = declarations
+        self.by_name: dict[str, list[int]] = collections.defaultdict(list)
+        # For each `using namespace` or alias: the words that lead code to it, and what it names.
+        self._directives: list[tuple[set[str], list[str]]] = []
+        # For a namespace or an alias, the namespaces that a lookup in it goes on to.
         self._nominated: dict[str, set[str]] = collections.defaultdict(set)
-        for index, item in enumerate(items):
-            if item.kind == d.DIRECTIVE:
-                alias, *target = item.names
-                self._directives.append(({*item.scope, alias} - {""}, target))
-                self._nominated[alias or item.namespace].add(target[-1])
-            elif item.kind == d.OPEN:
-                for name in item.needs:  # it is inline
-                    self._nominated[name].add(item.namespace)
-            elif item.kind not in (MEMBER, d.SPECIAL):
-                for name in item.names:
-                    self.declared[name].append(index)
+        for position, declaration in enumerate(declarations):
+            if declaration.kind in (kinds.USING_NAMESPACE, kinds.OPEN):
+                self._add_namespace_link(declaration)
+            elif declaration.kind not in (kinds.MEMBER, kinds.SPECIALIZATION):
+                for name in declaration.names:
+                    self.by_name[name].append(position)
+
         self.named = functools.lru_cache(None)(self._named)
         self.searched = functools.lru_cache(None)(self._searched)
         self.classes = functools.lru_cache(None)(self._classes)
         self._operators = collections.defaultdict(list)
-        for index in self.named(d.OPERATOR, d.FUNCTION):
-            self._operators[items[index].signature].append(index)
+        for position in self.named(OPERATOR, kinds.FUNCTION):
+            self._operators[_signature(declarations[position])].append(position)
 
-    def _named(self, name: str, *kinds: str) -> list[int]:
-        return [index for index in self.declared.get(name, ()) if self.items[index].kind in kinds]
+    def _add_namespace_link(self, declaration: Declaration) -> None:
+        if declaration.kind == kinds.USING_NAMESPACE:
+            alias, *target = declaration.names
+            self._directives.append(({*declaration.scope, alias} - {""}, target))
+            self._nominated[alias or declaration.namespace].add(target[-1])
+        elif declaration.is_inline_namespace and declaration.names:
+            self._nominated[declaration.names[-1]].add(declaration.namespace)
+
+    def _named(self, name: str, *of_kinds: str) -> list[int]:
+        positions = self.by_name.get(name, ())
+        return [position for position in positions if self.declarations[position].kind in of_kinds]
 
     def _searched(self, *namespaces: str) -> set[str]:
-        """All that a lookup in these looks in."""
-        found = more = set(namespaces)
-        while more := {name for own in more for name in self._nominated.get(own, ())} - found:
-            found = found | more
-        return found
+        """Every namespace that a lookup in these looks in."""
+        searched, pending = set(namespaces), list(namespaces)
+        while pending:
+            for namespace in self._nominated.get(pending.pop(), ()):
+                if namespace not in searched:
+                    searched.add(namespace)
+                    pending.append(namespace)
+        return searched
 
-    def visible(self, seen: set[str]) -> set[str]:
-        """With the namespaces that code gets without a word, once it has these words."""
-        size = -1
-        while size < (size := len(seen)):
-            seen.update(name for key, target in self._directives if key <= seen for name in target)
-        return seen
+    def with_implied_namespaces(self, code_words: set[str]) -> set[str]:
+        """Some code's words, and the namespaces that it can reach without spelling them."""
+        visible = set(code_words)
+        while True:
+            size = len(visible)
+            for needed_words, target in self._directives:
+                if needed_words <= visible:
+                    visible.update(target)
+            if len(visible) == size:
+                return visible
 
-    def _classes(self, need: str, scope: Names, depth: int = _ALIAS_DEPTH) -> list[int] | None:
-        """The definitions that a type's name may stand for. None if it may be anything else."""
-        *qualifiers, name = need.split("::")
-        searched = self.searched(*(qualifiers[-1:] or ("", *scope)))
-        types = self.named(name, d.CLASS, d.ALIAS, d.NAMED)
-        near = [index for index in types if self.items[index].namespace in searched]
-        if any(self.items[index].kind == d.NAMED for index in near):  # a using-declaration
-            near = [index for index in types if self.items[index].kind != d.NAMED]
-        if qualifiers and not near:  # it may be a class within a class
-            owners = self.named(qualifiers[-1], d.CLASS)
-            return owners if owners and not self.named(qualifiers[-1], d.ALIAS) else None
-        found = []
-        for index in near:
-            if (item := self.items[index]).kind == d.CLASS:
-                found.append(index)
-            elif (
-                depth and item.needs and (own := self.classes(item.needs[0], item.scope, depth - 1))
-            ):
-                found += own
-            else:
+    def _types_in_sight(self, name: str, namespaces: Sequence[str]) -> list[int]:
+        searched = self.searched(*namespaces)
+        everywhere = self.named(name, kinds.CLASS, kinds.ALIAS, kinds.INERT)
+        in_sight = [p for p in everywhere if self.declarations[p].namespace in searched]
+        if any(self.declarations[p].kind == kinds.INERT for p in in_sight):
+            # It is a using-declaration, which may bring the type from any namespace.
+            return [p for p in everywhere if self.declarations[p].kind != kinds.INERT]
+        return in_sight
+
+    def _classes(self, type_name: str, scope: Names, depth: int = 0) -> list[int] | None:
+        """The class definitions that a type's name may stand for. None if it may be any other."""
+        *qualifiers, name = type_name.split("::")
+        types = self._types_in_sight(name, qualifiers[-1:] if qualifiers else ("", *scope))
+        if qualifiers and not types:  # it may be a class within a class
+            outer_classes = self.named(qualifiers[-1], kinds.CLASS)
+            may_be_alias = self.named(qualifiers[-1], kinds.ALIAS)
+            return outer_classes if outer_classes and not may_be_alias else None
+        classes = []
+        for position in types:
+            declaration = self.declarations[position]
+            if declaration.kind == kinds.CLASS:
+                classes.append(position)
+                continue
+            if depth == _MAX_ALIAS_DEPTH or not declaration.types:
                 return None
-        return found or None
+            aliased = self.classes(declaration.types[0], declaration.scope, depth + 1)
+            if aliased is None:
+                return None
+            classes += aliased
+        return classes or None
 
-    def owners(self, item: Item) -> list[int]:
+    def owners(self, declaration: Declaration) -> list[int]:
         """The class of a member, or the template of a specialization."""
-        return [
-            index
-            for index in self.declared.get(item.names[0], ())
-            if self.items[index].scope[: len(item.scope)] == item.scope
-            and (item.kind == d.SPECIAL or self.items[index].kind == d.CLASS)
-        ]
+        owners, scope = [], declaration.scope
+        for position in self.by_name.get(declaration.names[0], ()):
+            owner = self.declarations[position]
+            can_own = owner.kind == kinds.CLASS or declaration.kind == kinds.SPECIALIZATION
+            if can_own and owner.scope[: len(scope)] == scope:
+                owners.append(position)
+        return owners
 
-    def behind_aliases(self) -> dict[str, list[int]]:
-        """torch's classes that are defined only after an alias or a using has named them."""
-        found = collections.defaultdict(list)
-        for index, item in enumerate(self.items):
-            is_alias = item.kind in (d.ALIAS, d.NAMED) and item.text.startswith(
-                ("using", "typedef")
-            )
-            named = words(item.text) if is_alias and item.is_torchs and item.names else []
-            for other in (i for name in named for i in self.named(name, d.CLASS) if i > index):
-                if self.items[other].namespace in (*named, item.namespace):
-                    found[item.names[0]].append(other)
-        return found
+    def classes_defined_after_alias(self) -> dict[str, list[int]]:
+        """By the name of each of torch's aliases, the classes in it that are defined only later."""
+        late_classes = collections.defaultdict(list)
+        for position, alias in enumerate(self.declarations):
+            if alias.kind not in (kinds.ALIAS, kinds.INERT) or not alias.is_in_torch_namespace:
+                continue
+            if not alias.names or not alias.text.startswith(("using", "typedef")):
+                continue
+            alias_words = words(alias.text)
+            namespaces = (*alias_words, alias.namespace)
+            for word in alias_words:
+                for other in self.named(word, kinds.CLASS):
+                    if other > position and self.declarations[other].namespace in namespaces:
+                        late_classes[alias.names[0]].append(other)
+        return late_classes
 
-    def _may_repeat(self, definition: Item, declaration: Item) -> bool:
-        """False if one has a parameter of a class that the other has by no name."""
-        if definition.needs == declaration.needs:
-            return True
+    def _words_through_aliases(self, declaration: Declaration) -> set[str]:
         names = set(words(declaration.text))
-        for _ in range(_ALIAS_DEPTH):
-            aliases = (index for name in names for index in self.named(name, d.ALIAS))
-            names = names.union(*(words(self.items[index].text) for index in aliases))
-        return not any(
-            self.items[index].names[0] == need.rpartition(":")[2] not in names
-            for need in definition.needs
-            for index in self.classes(need, definition.scope) or ()
-        )
+        for _ in range(_MAX_ALIAS_DEPTH):
+            for name in list(names):
+                for alias in self.named(name, kinds.ALIAS):
+                    names.update(words(self.declarations[alias].text))
+        return names
 
-    def definitions(self, index: int) -> Iterator[int]:
-        """Of what an item only declares. A shared library would link without them."""
-        item, promised = self.items[index], set()
-        if item.kind in (d.PROTOTYPE, d.NAMED, d.VARIABLE) and not item.text.startswith("using"):
-            promised = set(item.names) - NO_NAMES
-        elif item.kind in (d.CLASS, d.SPECIAL, MEMBER) and "friend" in item.text:
-            promised = set(_FRIEND.findall(item.text))
-        if d.OPERATOR in promised:
-            yield from self._operators.get(item.signature, ())
-        for name in promised - {d.OPERATOR}:
-            for other in self.named(name, d.FUNCTION, d.NAMED):
-                found = self.items[other]
-                is_later = other > index and found.origin >= TORCH and found.scope == item.scope
-                if is_later and self._may_repeat(found, item):
+    def _may_define(self, definition: Declaration, declaration: Declaration) -> bool:
+        """False if the definition takes a class that the declaration has by no name."""
+        if definition.types == declaration.types:
+            return True
+        declared_words = self._words_through_aliases(declaration)
+        for type_name in definition.types:
+            name = _unqualified(type_name)
+            classes = self.classes(type_name, definition.scope) or ()
+            is_class_name = any(self.declarations[other].names[0] == name for other in classes)
+            if is_class_name and name not in declared_words:
+                return False
+        return True
+
+    def definitions(self, position: int) -> Iterator[int]:
+        """Of what a declaration only declares. A shared library would link without them."""
+        declaration = self.declarations[position]
+        for name in _names_defined_elsewhere(declaration):
+            if name == OPERATOR:
+                yield from self._operators.get(_signature(declaration), ())
+                continue
+            for other in self.named(name, kinds.FUNCTION, kinds.INERT):
+                definition = self.declarations[other]
+                is_later = other > position and definition.scope == declaration.scope
+                if (
+                    is_later
+                    and definition.is_optional
+                    and self._may_define(definition, declaration)
+                ):
                     yield other
