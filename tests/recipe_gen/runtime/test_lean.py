@@ -1,17 +1,20 @@
 """Lean headers give what the whole headers give: with torch's, and with ones made to mislead."""
 
+import os
 import random
 import shutil
 import sys
 
 import pytest
 import torch
-from torch.utils.cpp_extension import include_paths
+from torch.utils.cpp_extension import include_paths, library_paths
 
 from benchmarks.builds import same
 from lean_headers import TRAPS, install_torch
 from support import ROOT, run
 
+STANDARD = "-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17"
+INCLUDES = [f"-I{folder}" for folder in include_paths()]
 CALL = """
 import glob, importlib.util, sys, torch
 for name in ("factory", "gradient", "layers", "pasted"):
@@ -27,15 +30,31 @@ def test_pasted_names_nn_autograd_and_factories_give_the_plain_results(fast, for
     plain, lean = (shutil.copytree(ROOT / "tests/projects/lean", tmp_path / n) for n in "ab")
     build = (sys.executable, "setup.py", "build_ext", "--inplace")
     forced(*build, cwd=plain, env={"TOGETHER": "1"})
-    said = fast(*build, cwd=lean)
-    assert "lean headers left" in said
-    assert "NOT LEAN" not in said
+    output = fast(*build, cwd=lean)
+    assert "lean headers left" in output
+    assert "NOT LEAN" not in output
     # torch::nn reaches a class through an implicit destructor, which only the compiler sees.
-    assert all("layers.cpp" in line for line in said.splitlines() if "ON A RETRY" in line)
-    expected, found = (run(sys.executable, "-c", CALL, cwd=f).stdout for f in (plain, lean))
-    assert found == expected
-    assert "grad_fn=<SliceBackward0>) 1" in found
-    assert "tensor([ 7., 21., 14.]) torch::autograd::CppNode<Cube>" in found
+    assert all("layers.cpp" in line for line in output.splitlines() if "ON A RETRY" in line)
+    expected = run(sys.executable, "-c", CALL, cwd=plain).stdout
+    printed = run(sys.executable, "-c", CALL, cwd=lean).stdout
+    assert printed == expected
+    assert "grad_fn=<SliceBackward0>) 1" in printed
+    assert "tensor([ 7., 21., 14.]) torch::autograd::CppNode<Cube>" in printed
+
+
+def test_nn_and_autograd_work_with_lean_headers(fast, tmp_path):
+    compiler, source = os.environ.get("CXX", "c++"), ROOT / "tests/projects/lean/training.cpp"
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    output = fast("c++", STANDARD, abi, *INCLUDES, "-c", source, "-o", "training.o")
+    assert "lean headers left" in output
+    assert "NOT LEAN" not in output
+    folders = [f"-L{folder}" for folder in library_paths()]
+    folders += [f"-Wl,-rpath,{folder}" for folder in library_paths()]
+    run(compiler, "training.o", *folders, "-ltorch_cpu", "-lc10", cwd=tmp_path)
+    names, numbers = run(tmp_path / "a.out").stdout.splitlines()
+    assert names == "torch::nn::LinearImpl torch::autograd::CppNode<Cube>"
+    # The layer gives 6. Cube makes that 216, and passes back a gradient of 7 * 6.
+    assert numbers == f"216 {42 * 3} {42 * 2 * 3}"
 
 
 KERNELS = """
@@ -60,12 +79,11 @@ void launch(at::Tensor x) {
 
 def test_kernels_and_symbols_are_the_plain_ones(fast, forced, tmp_path):
     (tmp_path / "k.cu").write_text(KERNELS)
-    flags = [*(f"-I{folder}" for folder in include_paths()), "--expt-relaxed-constexpr"]
-    flags += ["-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17", "-Xcompiler=-fPIC"]
+    flags = [*INCLUDES, STANDARD, "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
     for build, name in ((forced, "plain"), (fast, "lean")):
-        said = build("nvcc", *flags, "-c", "k.cu", "-o", f"{name}.o", arch="9.0")
+        output = build("nvcc", *flags, "-c", "k.cu", "-o", f"{name}.o", arch="9.0")
         run("c++", "-shared", f"{name}.o", "-o", f"{name}.so", cwd=tmp_path)
-    assert "LEAN" not in said
+    assert "LEAN" not in output
     plain, lean = tmp_path / "plain.so", tmp_path / "lean.so"
     assert len(same.kernels(plain)) == 4
     assert same.kernels(lean) == same.kernels(plain)
@@ -75,8 +93,10 @@ def test_kernels_and_symbols_are_the_plain_ones(fast, forced, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_what_applies_without_being_named_stays(fast, tmp_path, seed):
     draw = random.Random(seed)
-    used = range(len(TRAPS)) if seed < 2 else draw.sample(range(len(TRAPS)), 6)
-    outer = ["at", "vendor"][seed] if seed < 2 else draw.choice(["torch", "c10::detail"])
+    if seed < 2:
+        used, outer = range(len(TRAPS)), ["at", "vendor"][seed]
+    else:
+        used, outer = draw.sample(range(len(TRAPS)), 6), draw.choice(["torch", "c10::detail"])
     traps = [f"namespace {outer}::n{n} {{ {text} }}" for n, (text, _) in enumerate(TRAPS)]
     draw.shuffle(traps)
     # If this one stayed, the compiler would say so.
@@ -84,8 +104,10 @@ def test_what_applies_without_being_named_stays(fast, tmp_path, seed):
     traps.append("static inline int unreached(Nothing *first, const char *format, ...);")
     install_torch(tmp_path / "torch", {"ATen/all.h": "\n".join(traps)})
     (project := tmp_path / "project").mkdir()
-    shown = (TRAPS[n][1].replace("N::", f"{outer}::n{n}::") for n in used)
-    lines = (f'printf("%d=%d ", {n}, int({text}));' for n, text in zip(used, shown, strict=True))
+    lines = []
+    for number in used:
+        expression = TRAPS[number][1].replace("N::", f"{outer}::n{number}::")
+        lines.append(f'printf("%d=%d ", {number}, int({expression}));')
     source = f"#include <cstdio>\n#include <ATen/all.h>\nint main() {{ {' '.join(lines)} }}"
     (project / "main.cpp").write_text(source)
     build = f"c++ -std=c++20 -I{tmp_path}/torch/include -c main.cpp -o main.o && c++ main.o"
