@@ -5,6 +5,7 @@ Most of what is drawn would also compile if a declaration were lost, and then pr
 
 import dataclasses
 import random
+from pathlib import Path
 
 from lean_headers import TRAPS, install_python, install_torch, write_files
 
@@ -160,11 +161,11 @@ class Program:
     is_cuda: bool
     env: dict[str, str]
     can_be_fast: bool
-    assembler_input: object  # the path of a file that the assembler reads, or None
+    assembler_input: Path | None  # a file that the assembler reads
 
 
-def _place(rng, folder, roots, name, text):
-    """Writes a header of the project's somewhere. Gives its name for #include, and flags."""
+def _write_header(rng, folder, roots, name, text):
+    """Writes a header of the project's somewhere. Returns its name for #include, and flags."""
     project, torch, python = folder / "project", *roots
     kind = rng.choice(["project", "outside", "look-alike", "beside", "link", "through torch"])
     if kind in ("project", "outside"):
@@ -189,19 +190,19 @@ def _place(rng, folder, roots, name, text):
     return path, flags
 
 
-def _flags(rng, is_cuda, extra):
+def _draw_flags(rng, is_cuda, unsafe_feature):
     host = rng.sample(HOST_FLAGS, rng.randrange(5))
-    if extra == "host flag":
+    if unsafe_feature == "host flag":
         host.append(rng.choice(OTHER_HOST_FLAGS))
     if not is_cuda:
         return ["-std=c++20", *host]
     flags = ["-std=c++20", "--expt-relaxed-constexpr", *rng.sample(NVCC_FLAGS, rng.randrange(4))]
-    if extra == "nvcc flag":
+    if unsafe_feature == "nvcc flag":
         flags.append(rng.choice(OTHER_NVCC_FLAGS))
     return [*flags, *(f"-Xcompiler={flag}" for flag in host)]
 
 
-def _source(rng, includes, expressions, is_cuda):
+def _draw_source(rng, includes, expressions, is_cuda):
     lines = [f"#include <{name}>" for name in includes]
     if is_cuda:
         on_gpu = [text for text, is_on_gpu in expressions if is_on_gpu]
@@ -221,8 +222,8 @@ def draw(seed, folder, real_torch):
     """Writes the program into folder/project. `real_torch` is the real torch's include roots."""
     rng = random.Random(seed)
     is_cuda = seed % 2 == 1
-    extras = ["host flag", "nvcc flag" if is_cuda else "host flag", "variable", "text"]
-    extra = rng.choice(extras) if rng.random() < 0.2 else None
+    unsafe_features = ["host flag", "nvcc flag" if is_cuda else "host flag", "variable", "text"]
+    unsafe_feature = rng.choice(unsafe_features) if rng.random() < 0.2 else None
     project = write_files(folder / "project", {"setup.py": ""})
 
     traps = "\n".join(f"namespace at::n{n} {{ {text} }}" for n, (text, _) in enumerate(TRAPS))
@@ -235,29 +236,31 @@ def draw(seed, folder, real_torch):
     ]
 
     declarations = rng.choices(DECLARATIONS, k=rng.randint(3, 8))
-    if extra == "text":
+    if unsafe_feature == "text":
         declarations.append(rng.choice(NOT_SPLIT))
     if rng.random() < 0.1:
         declarations.append((REAL_TORCH, "with_torch($V)", True))
         flags += [f"-I{root}" for root in real_torch]
     data = write_files(folder, {"data.s": '.asciz "first"\n'}) / "data.s"
-    for number, (text, expression, is_on_gpu) in enumerate(declarations, start=1):
+    for number, (text, template, is_on_gpu) in enumerate(declarations, start=1):
         values = {"$N": str(number), "$V": str(rng.randint(2, 99)), "$FILE": str(data)}
-        header, shown = text + "\n", expression
+        header, expression = text + "\n", template
         for key, value in values.items():
-            header, shown = header.replace(key, value), shown.replace(key, value)
-        name, more_flags = _place(rng, folder, (torch, python), f"own{number}.h", header)
+            header, expression = header.replace(key, value), expression.replace(key, value)
+        name, more_flags = _write_header(rng, folder, (torch, python), f"own{number}.h", header)
         includes.append(name)
         flags += more_flags
-        expressions.append((shown, is_on_gpu))
+        expressions.append((expression, is_on_gpu))
 
     source = project / ("main.cu" if is_cuda else "main.cpp")
-    source.write_text(_source(rng, includes, expressions, is_cuda), encoding="utf-8")
-    flags += [flag.replace("$PROJECT", str(project)) for flag in _flags(rng, is_cuda, extra)]
+    source.write_text(_draw_source(rng, includes, expressions, is_cuda), encoding="utf-8")
+    flags += [
+        flag.replace("$PROJECT", str(project)) for flag in _draw_flags(rng, is_cuda, unsafe_feature)
+    ]
     return Program(
         compile=[*flags, "-c", rng.choice([source.name, str(source)])],
         is_cuda=is_cuda,
-        env=rng.choice(OTHER_VARIABLES) if extra == "variable" else {},
-        can_be_fast=extra is None,
+        env=rng.choice(OTHER_VARIABLES) if unsafe_feature == "variable" else {},
+        can_be_fast=unsafe_feature is None,
         assembler_input=data if "$FILE" in "".join(text for text, *_ in declarations) else None,
     )

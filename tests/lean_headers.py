@@ -9,7 +9,7 @@ def write_files(folder, files):
 
 
 def install_torch(folder, headers):
-    """Gives the include root."""
+    """Returns the include root."""
     write_files(
         folder, {"lib/libc10.so": "", "include/c10/empty.h": "", "include/ATen/empty.h": ""}
     )
@@ -17,7 +17,7 @@ def install_torch(folder, headers):
 
 
 def install_python(folder, header):
-    """Gives the include root."""
+    """Returns the include root."""
     write_files(folder, {"lib/python3.12/os.py": "", "include/python3.12/Python.h": header})
     return folder / "include/python3.12"
 

@@ -6,41 +6,63 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
-# nvcc names a file's private symbols after its path.
-_PRIVATE = re.compile(r"(\d+)(?=_GLOBAL__N__|_INTERNAL_)")
+# nvcc names a file's private symbols after its path. In a mangled name, their length comes first.
+_PRIVATE_NAME = re.compile(r"(\d+)(?=_GLOBAL__N__|_INTERNAL_)")
+_WEAK_KINDS = "WVu"  # in nm's output
 
 
-def _portable(name: str) -> str:
-    while match := _PRIVATE.search(name):
-        digits = match[1][-2:] if match[1][-2:] > "20" else match[1][-3:]  # the rest is a name's
-        name = name[: match.end() - len(digits)] + "@" + name[match.end() + int(digits) :]
+class Section(NamedTuple):
+    arch: str
+    name: str
+    sha1: str
+
+
+class Symbols(NamedTuple):
+    strong: set[str]  # what the library itself defines
+    weak: set[str]  # its copies of inline and template code
+
+
+def _without_paths(name: str) -> str:
+    """A mangled name with @ for each part that depends on the source's path."""
+    while match := _PRIVATE_NAME.search(name):
+        # The length is over 20 and has 2 or 3 digits. Any before those end the previous name.
+        length = match[1][-2:] if match[1][-2:] > "20" else match[1][-3:]
+        name = name[: match.end() - len(length)] + "@" + name[match.end() + int(length) :]
     return name
 
 
-def kernels(
-    library: Path, sections: tuple[str, ...] = (".text.",)
-) -> collections.Counter[tuple[str, str, str]]:
-    """The arch, the name and a hash of the machine code of each GPU function, or other sections."""
-    found: collections.Counter[tuple[str, str, str]] = collections.Counter()
+def _sections(cubin: Path, prefixes: tuple[str, ...]) -> list[Section]:
+    arch, sections = cubin.suffixes[-2], []
+    with cubin.open("rb") as file:
+        for section in ELFFile(file).iter_sections():
+            if section.name.startswith(prefixes):
+                sha1 = hashlib.sha1(section.data()).hexdigest()
+                sections.append(Section(arch, _without_paths(section.name), sha1))
+    return sections
+
+
+def kernels(library: Path, prefixes: tuple[str, ...] = (".text.",)) -> collections.Counter[Section]:
+    """The machine code of each GPU function, or the sections whose names have other prefixes."""
+    sections: collections.Counter[Section] = collections.Counter()
     with tempfile.TemporaryDirectory() as scratch:
         command = ["cuobjdump", "-xelf", "all", str(library.resolve())]
         subprocess.run(command, cwd=scratch, capture_output=True, check=False)
         for cubin in Path(scratch).iterdir():
-            with cubin.open("rb") as file:
-                found.update(
-                    (cubin.suffixes[-2], _portable(own.name), hashlib.sha1(own.data()).hexdigest())
-                    for own in ELFFile(file).iter_sections()
-                    if own.name.startswith(sections)
-                )
-    return found
+            sections.update(_sections(cubin, prefixes))
+    return sections
 
 
-def symbols(library: Path) -> tuple[set[str], set[str]]:
-    """The exported ones: those that it defines, and its copies of inline and template code."""
+def symbols(library: Path) -> Symbols:
+    """The exported ones."""
     command = ["nm", "-D", "--defined-only", str(library)]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    rows = [(kind, _portable(name)) for _, kind, name in map(str.split, said.splitlines())]
-    return {n for kind, n in rows if kind not in "WVu"}, {n for kind, n in rows if kind in "WVu"}
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    exported = Symbols(strong=set(), weak=set())
+    for line in listing.splitlines():
+        _, kind, name = line.split()
+        group = exported.weak if kind in _WEAK_KINDS else exported.strong
+        group.add(_without_paths(name))
+    return exported

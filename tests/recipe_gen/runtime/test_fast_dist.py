@@ -69,8 +69,8 @@ def test_two_workers_give_the_local_kernels(cluster, fast, forced, tmp_path):
         (tmp_path / f"{number}.cu").write_text(source)
     build = "seq 0 3 | xargs -P 4 -I N nvcc -Xcompiler -fPIC -c N.cu -o N.o; nvcc -shared ?.o -o $0"
     forced("sh", "-ec", build, "plain.so")
-    said = fast("sh", "-ec", build, "spread.so", env=cluster)
-    assert "and 24 ran on other machines" in said
+    output = fast("sh", "-ec", build, "spread.so", env=cluster)
+    assert "and 24 ran on other machines" in output
     assert all("Returning result" in log.read_text() for log in tmp_path.glob("server-*.log"))
     assert len(same.kernels(tmp_path / "plain.so")) == 8
     assert same.kernels(tmp_path / "spread.so") == same.kernels(tmp_path / "plain.so")

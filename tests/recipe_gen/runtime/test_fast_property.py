@@ -29,34 +29,34 @@ def behaviour(program, project, name):
 
 
 def compare(program, folder):
-    """Builds both ways. Gives what each build said."""
+    """Builds both ways. Returns what each build printed."""
     project = folder / "project"
     command = [*(["nvcc", *ARCHS] if program.is_cuda else ["c++"]), *program.compile]
-    plain_said = run(*command, "-o", "plain.o", cwd=project, env=program.env).stdout
+    plain_output = run(*command, "-o", "plain.o", cwd=project, env=program.env).stdout
     env = {**program.env, "TMPDIR": str(folder), "SCCACHE_DIR": str(folder / "cache")}
     fast = ("exec", "--fast", "--no-audit", "--arch", "8.0 9.0", "--")
-    said = recipe_gen(*fast, *command, "-o", "fast.o", cwd=project, env=env).stdout
+    fast_output = recipe_gen(*fast, *command, "-o", "fast.o", cwd=project, env=env).stdout
     printed, device_code = behaviour(program, project, "plain")
     assert printed.count("\n") >= 6
     assert not program.is_cuda or len(device_code) >= 4
-    assert behaviour(program, project, "fast") == (printed, device_code), said
-    return plain_said, said
+    assert behaviour(program, project, "fast") == (printed, device_code), fast_output
+    return plain_output, fast_output
 
 
 def check(seed, folder):
-    """Gives the path that the fast build took."""
+    """Returns the path that the fast build took."""
     program = draw(seed, folder, include_paths())
-    plain_said, said = compare(program, folder)
+    plain_output, fast_output = compare(program, folder)
     if program.assembler_input:  # the cache is warm now
         program.assembler_input.write_text('.asciz "second"\n')
         compare(program, folder)
-    assert ("AS WRITTEN" not in said) == program.can_be_fast, said
+    assert ("AS WRITTEN" not in fast_output) == program.can_be_fast, fast_output
     shutil.rmtree(folder)
     if not program.can_be_fast:
         return "as written"
-    if WARNING in said or WARNING not in plain_said:
+    if WARNING in fast_output or WARNING not in plain_output:
         return "whole headers"
-    return "lean on a retry" if "ON A RETRY" in said else "lean"
+    return "lean on a retry" if "ON A RETRY" in fast_output else "lean"
 
 
 @pytest.mark.parametrize(

@@ -139,12 +139,12 @@ def test_what_the_compiler_reads_besides_the_text_is_never_stale(fast, tmp_path)
         c++ -c precompiled.cpp -o precompiled.o
         c++ -finput-charset=latin1 -c latin.cpp -o latin.o
         DEPENDENCIES_OUTPUT=variable.d c++ -c variable.cpp -o variable.o"""
-    said = fast("sh", "-ec", build)
+    output = fast("sh", "-ec", build)
     assert b"second" in (tmp_path / "included.o").read_bytes()
     assert b"precompiled\0" in (tmp_path / "precompiled.o").read_bytes()
     assert "café\0".encode() in (tmp_path / "latin.o").read_bytes()
     assert (tmp_path / "variable.d").read_text().startswith("variable.o: variable.cpp")
-    assert "AS WRITTEN: latin.cpp (-finput-charset=latin1 is not known to be safe)" in said
+    assert "AS WRITTEN: latin.cpp (-finput-charset=latin1 is not known to be safe)" in output
 
 
 def test_a_script_in_the_assemblers_place_runs_every_time(fast, tmp_path):
@@ -160,8 +160,8 @@ def test_a_long_tmpdir_leaves_the_cache_on(fast, tmp_path):
     (long := tmp_path / ("workspace" * 14)).mkdir()
     write_files(tmp_path, {"a.cpp": "int x;"})
     build = "c++ -c a.cpp -o a.o; rm a.o; c++ -c a.cpp -o a.o"
-    said = fast("sh", "-ec", build, env={"TMPDIR": str(long)})
-    assert "1 of 2 compiler passes came from sccache" in said
+    output = fast("sh", "-ec", build, env={"TMPDIR": str(long)})
+    assert "1 of 2 compiler passes came from sccache" in output
 
 
 def test_a_using_declaration_of_std_ranges_needs_no_retry(fast, tmp_path):
@@ -169,9 +169,9 @@ def test_a_using_declaration_of_std_ranges_needs_no_retry(fast, tmp_path):
     torch = install_torch(tmp_path / "torch", {"ATen/all.h": "#include <ranges>\n#include <tuple>"})
     source = "#include <ATen/all.h>\nint f(std::tuple<int> x) { return std::get<0>(x); }"
     project = write_files(tmp_path / "project", {"a.cpp": source})
-    said = fast("c++", "-std=c++20", f"-I{torch}", "-c", "a.cpp", "-o", "a.o", cwd=project)
-    assert "lean headers left" in said
-    assert "LEAN" not in said
+    output = fast("c++", "-std=c++20", f"-I{torch}", "-c", "a.cpp", "-o", "a.o", cwd=project)
+    assert "lean headers left" in output
+    assert "LEAN" not in output
 
 
 GIB = 2**30
@@ -218,14 +218,14 @@ def test_a_compiler_with_a_target_in_its_name_is_wrapped(forced, tmp_path):
     write_files(tmp_path, {"a.c": "int x;"})
     (tmp_path / "x86_64-vendor-linux-gnu-gcc").symlink_to(shutil.which("gcc"))
     command = ("x86_64-vendor-linux-gnu-gcc", "-march=native", "-c", "a.c")
-    said = forced(*command, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    assert "dropped -march=native" in said
+    output = forced(*command, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "dropped -march=native" in output
 
 
 def test_native_code_from_an_unwrapped_compiler_fails_the_build(tmp_path):
     os.mkfifo(tmp_path / "pipe.h")  # which holds the compiler until it has been seen
     write_files(tmp_path, {"a.c": '#include "pipe.h"'})
     build = f"(exec 3> pipe.h; sleep 2) & {shutil.which('gcc')} -march=native -c a.c"
-    said = recipe_gen("exec", "--arch", "8.0", "--", "sh", "-c", build, cwd=tmp_path, check=False)
-    assert said.returncode == 1
-    assert "-march=native" in said.stdout.partition("error:")[2]
+    result = recipe_gen("exec", "--arch", "8.0", "--", "sh", "-c", build, cwd=tmp_path, check=False)
+    assert result.returncode == 1
+    assert "-march=native" in result.stdout.partition("error:")[2]

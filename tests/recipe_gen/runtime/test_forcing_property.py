@@ -15,6 +15,7 @@ GPUS = {75: "T4", 80: "A100", 89: "RTX 4090", 90: "H100", 100: "B200", 120: "RTX
 LATER = 990  # a GPU that only portable PTX reaches
 ARCHS = ["75", "80", "86", "87", "90", "90a", "100", "100a", "100f", "103", "120", "120a", "120f"]
 ASKED = ["7.5", "8.0", "8.6", "8.9", "9.0", "9.0a", "10.0", "10.3", "12.0", "12.1"]
+NONE, PTX_ONLY, NATIVE = range(3)  # how a GPU is supported, from worst to best
 KERNELS = {"first", "second"}
 SOURCE = """
 #if defined(__CUDA_ARCH__) && ({refuses})
@@ -77,45 +78,59 @@ def source(rng, name, archs, value):
     return f"extern __device__ int one();{text}"
 
 
-def judged(library):
-    """Each kernel's targets."""
-    found = collections.defaultdict(set)
+def kernel_targets(library):
+    """Each kernel's targets, as cuobjdump lists them."""
+    targets = collections.defaultdict(set)
     listing = run("cuobjdump", "-all", "-symbols", "-ptx", library, check=False).stdout
     for entry in listing.split("\nFatbin ")[1:]:
         arch = re.search(r"(?:\n\.target |(?<=^elf )(?s:.*?)arch = )sm_(\w+)", entry)
         for kernel in re.findall(r"(?:STO_ENTRY +|\.entry )(\w+)", entry):
-            found[kernel].add((entry[:3], arch[1]))
+            targets[kernel].add((entry[:3], arch[1]))
     if "__nv_relfatbin" in run("readelf", "-S", library).stdout:
         linked = run("cuobjdump", "-lelf", library, check=False).stdout
-        found["the device link"] = {("elf", arch) for arch in re.findall(r"\.sm_(\w+)\.", linked)}
-    return found
+        targets["the device link"] = {("elf", arch) for arch in re.findall(r"\.sm_(\w+)\.", linked)}
+    return targets
 
 
-def runs(targets, gpu):
-    def serves(kind, arch):
-        own = number(arch)
-        if kind == "ptx" and arch.isdigit():
-            return own <= gpu
-        return (
-            own == gpu if arch.endswith("a") or own == 87 else own // 10 == gpu // 10 and own <= gpu
-        )
-
-    kinds = {kind for kind, arch in targets if serves(kind, arch)}
-    return 2 if "elf" in kinds else len(kinds)
+def serves(kind, arch, gpu):
+    built_for = number(arch)
+    if kind == "ptx" and arch.isdigit():
+        return built_for <= gpu
+    if arch.endswith("a") or built_for == 87:
+        return built_for == gpu
+    return built_for // 10 == gpu // 10 and built_for <= gpu
 
 
-def worst(kernels, gpu):
-    least = min(runs(kernels[kernel], gpu) for kernel in KERNELS)
+def support(targets, gpu):
+    kinds = {kind for kind, arch in targets if serves(kind, arch, gpu)}
+    if "elf" in kinds:
+        return NATIVE
+    return PTX_ONLY if kinds else NONE
+
+
+def worst_support(kernels, gpu):
+    least = min(support(kernels[kernel], gpu) for kernel in KERNELS)
     # The driver takes linked machine code, even without the kernels, before the objects' PTX.
-    return 0 if least == 1 and runs(kernels["the device link"], gpu) else least
+    if least == PTX_ONLY and support(kernels["the device link"], gpu) != NONE:
+        return NONE
+    return least
 
 
 def check_verdict(library):
-    kernels = judged(library)
+    kernels = kernel_targets(library)
     (module,) = json.loads(recipe_gen("audit", library, "--json", check=False).stdout)["modules"]
-    ours = {gpu: module["gpus"][name]["runs"] for gpu, name in GPUS.items()}
-    assert ours == {gpu: ["none", "PTX only", "native"][worst(kernels, gpu)] for gpu in GPUS}
+    verdicts = {gpu: module["gpus"][name]["runs"] for gpu, name in GPUS.items()}
+    assert verdicts == {
+        gpu: ["none", "PTX only", "native"][worst_support(kernels, gpu)] for gpu in GPUS
+    }
     return kernels
+
+
+def floor(archs):
+    """Flags rule out the GPUs below their plain archs, and all GPUs if none is plain."""
+    if not archs:
+        return 0
+    return min((number(arch) for arch in archs if arch.isdigit()), default=LATER + 1)
 
 
 def check(seed, folder):
@@ -125,7 +140,7 @@ def check(seed, folder):
     second = second if "$2" in SHAPES[shape] and rng.random() < 0.5 else first
     link, asked = rng.choice([first[0], ""]), sorted(rng.sample(ASKED, rng.choice([1, 2, 2, 3])))
     is_linked = "rdc" in shape or "lto" in shape
-    one = "__device__ int one() { return 1; }\n" * is_linked
+    one = "__device__ int one() { return 1; }\n" if is_linked else ""
     texts = {
         "a.cu": source(rng, "first", first[1], "one()" if is_linked else 1),
         "b.cu": source(rng, "second", second[1], 2) + one,
@@ -145,20 +160,20 @@ def check(seed, folder):
     story = f"{command[2:]} for {asked}:\n{result.stdout}"
     assert (folder / "forced/lib.so").exists(), story
     forced, gpus = check_verdict(folder / "forced/lib.so"), list(map(number, asked))
-    # Their flags may rule a GPU out: it is below all their plain archs, or they have no plain one.
-    floors = [
-        min((number(a) for a in archs if a.isdigit()), default=LATER + 1) if archs else 0
-        for _, archs in (first, second)
-    ]
+    floors = [floor(archs) for _, archs in (first, second)]
     for gpu in gpus:
-        assert worst(forced, gpu) >= worst(plain, gpu), story
-        if worst(forced, gpu) < 2:
+        assert worst_support(forced, gpu) >= worst_support(plain, gpu), story
+        if worst_support(forced, gpu) < NATIVE:
             assert gpu < max(floors) and f"LEFT OUT sm_{gpu}" in result.stdout, story
-    assert worst(forced, LATER) >= worst(plain, LATER), story
+    assert worst_support(forced, LATER) >= worst_support(plain, LATER), story
     if result.returncode:
-        assert not any(worst(forced, gpu) for gpu in gpus), story
+        assert not any(worst_support(forced, gpu) for gpu in gpus), story
         return "serves no asked GPU, and exec fails"
-    return "serves all" if all(worst(forced, gpu) == 2 for gpu in gpus) else "reports a floor"
+    return (
+        "serves all"
+        if all(worst_support(forced, gpu) == NATIVE for gpu in gpus)
+        else "reports a floor"
+    )
 
 
 @pytest.mark.parametrize(
