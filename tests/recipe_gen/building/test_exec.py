@@ -210,8 +210,9 @@ def test_gpu_probes_get_the_target_as_their_answer(forced):
     assert "\n10.0\n" in forced("sh", "-c", " ".join(query))
     # The torch here is a CPU build, which is left alone, until it claims a CUDA version.
     code = (
-        "import torch, forcing.gpu_probes as probes; print('before', torch.cuda.is_available());"
-        "torch.version.cuda = '13.0'; probes.HOOKS['torch'](torch);"
+        "from recipe_gen_runtime.toolchain.gpu_probes import GpuProbes, Settings;"
+        "import torch; print('before', torch.cuda.is_available()); torch.version.cuda = '13.0';"
+        "GpuProbes(Settings.in_force()).import_hooks()['torch'](torch);"
         "print('after', torch.cuda.is_available(), torch.cuda.get_device_capability())"
     )
     assert "before False\nafter True (10, 0)" in forced(sys.executable, "-c", code)
