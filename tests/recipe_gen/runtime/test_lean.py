@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,9 +49,9 @@ def test_nn_and_autograd_work_with_lean_headers(fast, tmp_path):
     output = fast("c++", STANDARD, abi, *INCLUDES, "-c", source, "-o", "training.o")
     assert "lean headers left" in output
     assert "NOT LEAN" not in output
-    folders = [f"-L{folder}" for folder in library_paths()]
-    folders += [f"-Wl,-rpath,{folder}" for folder in library_paths()]
-    run(compiler, "training.o", *folders, "-ltorch_cpu", "-lc10", cwd=tmp_path)
+    folder = Path(library_paths()[0], "libtorch_cpu.so").resolve().parent  # conda's is a link
+    libraries = (f"-L{folder}", f"-Wl,-rpath,{folder}", "-ltorch_cpu", "-lc10")
+    run(compiler, "training.o", *libraries, cwd=tmp_path)
     names, numbers = run(tmp_path / "a.out").stdout.splitlines()
     assert names == "torch::nn::LinearImpl torch::autograd::CppNode<Cube>"
     # The layer gives 6. Cube makes that 216, and passes back a gradient of 7 * 6.
