@@ -10,8 +10,8 @@ from setuptools.command.build_ext import build_ext
 WITH_CUDA = os.environ.get("FORCE_CUDA") == "1" or shutil.which("nvidia-smi") is not None
 
 
-class BuildWithNvcc(build_ext):
-    def build_extension(self, extension):
+class BuildWithNvcc(build_ext):  # type: ignore[misc]
+    def build_extension(self, extension: Extension) -> None:
         output = self.get_ext_fullpath(extension.name)
         os.makedirs(os.path.dirname(output), exist_ok=True)
         flags = ["-shared", "-Xcompiler=-fPIC", "-arch=native", "-DWITH_CUDA"]
