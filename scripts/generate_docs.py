@@ -77,11 +77,7 @@ def usage(name: str, arguments: Sequence[argparse.Action]) -> str:
 
 def command_section(name: str, summary: str, parser: argparse.ArgumentParser) -> str:
     arguments = [argument for argument in parser._actions if argument.dest != "help"]
-    rows = [
-        (f"`{spelling(argument)}`", argument.help)
-        for argument in arguments
-        if argument.help
-    ]
+    rows = [(f"`{spelling(argument)}`", argument.help) for argument in arguments if argument.help]
     paragraphs = [
         f"## {name}",
         f"{summary[0].upper()}{summary[1:]}.",
