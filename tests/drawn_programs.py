@@ -150,7 +150,8 @@ HOST_FLAGS = """-O1 -O2 -O3 -Os -g -fPIC -fvisibility=hidden -funsigned-char -fw
 -D_GLIBCXX_USE_CXX11_ABI=0 -fno-plt -ffile-prefix-map=$PROJECT=/mapped""".split()  # noqa: SIM905
 NVCC_FLAGS = """--use_fast_math -lineinfo -O3 --fmad=false -maxrregcount=40 -Xptxas=-O1 --threads=2
 --extended-lambda -Xfatbin=-compress-all -rdc=true --default-stream=per-thread""".split()  # noqa: SIM905
-OTHER_HOST_FLAGS = ["-finput-charset=latin1", "-fexec-charset=latin1", "-g3", "-fshort-wchar"]
+# conda's gcc has no iconv, and knows only these charsets.
+OTHER_HOST_FLAGS = ["-finput-charset=UTF-8", "-fwide-exec-charset=UTF-16LE", "-g3", "-fshort-wchar"]
 OTHER_NVCC_FLAGS = ["-Xcicc=-O1", "-Xptxas=--dont-merge-basicblocks", "--source-in-ptx"]
 OTHER_VARIABLES = [{"PTXAS_FLAGS": "-O0"}, {"COMPILER_PATH": "/nowhere"}]
 

@@ -12,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 
 # nvcc names a file's private symbols after its path. In a mangled name, their length comes first.
 _PRIVATE_NAME = re.compile(r"(\d+)(?=_GLOBAL__N__|_INTERNAL_)")
+_STATIC_NAME = re.compile(r"(__nv_static_\d+__)[0-9a-f]{8}")  # the path's hash, under -rdc
 _WEAK_KINDS = "WVu"  # in nm's output
 
 
@@ -32,7 +33,7 @@ def _without_paths(name: str) -> str:
         # The length is over 20 and has 2 or 3 digits. Any before those end the previous name.
         length = match[1][-2:] if match[1][-2:] > "20" else match[1][-3:]
         name = name[: match.end() - len(length)] + "@" + name[match.end() + int(length) :]
-    return name
+    return _STATIC_NAME.sub(r"\1@", name)
 
 
 def _sections(cubin: Path, prefixes: tuple[str, ...]) -> list[Section]:

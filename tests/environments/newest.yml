@@ -40,6 +40,7 @@ dependencies:
   - mypy
   - ruff
   - jinja2
+  - jsonschema
   - lz4
   - patchelf
   - pefile

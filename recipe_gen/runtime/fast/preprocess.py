@@ -22,7 +22,10 @@ _OP_LISTS = ("Functions.h", "MethodOperators.h", "NativeFunctions.h", "Operators
 
 
 class _NeedsRealPaths(Exception):
-    """The project's own code has __FILE__, so its folders must keep their real names."""
+    """One of the project's own files has __FILE__, so it must keep its real path."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
 
 
 def _output_of(line: str) -> str:
@@ -63,12 +66,13 @@ class Preprocessor:
     def run_all_passes(self) -> None:
         if path_map.uses_own_path(os.fsencode(self._steps.host_line)):  # in a -D
             self._keep_real_paths()
-        try:
-            self._run_passes()
-        except _NeedsRealPaths:
-            self._keep_real_paths()
-            self.texts = []
-            self._run_passes()
+        while True:  # each new round has a smaller path map
+            try:
+                self._run_passes()
+                return
+            except _NeedsRealPaths as need:
+                self._keep_real_path_of(need.path)
+                self.texts = []
 
     def preprocess_generated_host_code(self) -> None:
         """For what cudafe++ has made of a .cu file, which is lean already."""
@@ -83,6 +87,17 @@ class Preprocessor:
             steps.scratch: path_map.SCRATCH,
         }
         self.has_real_paths = True
+
+    def _keep_real_path_of(self, path: str) -> None:
+        if not self.has_real_paths:
+            self._keep_real_paths()
+        # A file of the project's may lie in a library's folder, or be linked from there.
+        absolute = os.path.join(os.getcwd(), path)
+        self.path_map = {
+            folder: name
+            for folder, name in self.path_map.items()
+            if not absolute.startswith(f"{folder}/")
+        }
 
     def _run_passes(self) -> None:
         lines = self._steps.preprocess_lines
@@ -106,10 +121,14 @@ class Preprocessor:
 
     def _pass(self, line: str, file: str, mode: str) -> Text:
         text = self._preprocess(line, file, mode)
-        if not self.has_real_paths:
-            for path, origin in text.files.items():
-                if origin == origins.PROJECT and path_map.uses_own_path(Path(path).read_bytes()):
-                    raise _NeedsRealPaths
+        for path, origin in text.files.items():
+            if origin != origins.PROJECT:
+                continue
+            is_renamed = path_map.apply(path, self.path_map) != path
+            if self.has_real_paths and not is_renamed:
+                continue
+            if path_map.uses_own_path(Path(path).read_bytes()):
+                raise _NeedsRealPaths(path)
         return text
 
     def _write_overlay(self, lean_file: str, text: Text) -> None:

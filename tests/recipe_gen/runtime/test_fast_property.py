@@ -16,6 +16,8 @@ ARCHS = [
     *("-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"),
     "-static-global-template-stub=false",  # which `exec` adds
 ]
+# The last two have __FILE__ in a header that lies in torch's folder, and in Python's.
+FEW_SEEDS = [0, 1, 2, 3, 76, 122]
 WARNING = "a warning that lean headers leave out"
 CODE_AND_DATA = (".text.", ".nv.constant", ".nv.global.init")
 
@@ -60,7 +62,7 @@ def check(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(500), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [FEW_SEEDS, pytest.param(range(500), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_a_fast_build_is_the_plain_build(seeds, tmp_path):
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
