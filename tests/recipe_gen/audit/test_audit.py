@@ -1,6 +1,7 @@
 """Every rule, on a real binary that fails it and on one that does not."""
 
 import bz2
+import json
 import random
 import shutil
 import tarfile
@@ -90,6 +91,23 @@ def test_a_manifest_sets_the_expected_modules_functions_and_archs(audit, sound, 
     assert rules(report) == [("missing-function", "error"), ("missing-bf16", "warning")]
     assert "scale_bf16" in report["findings"][0]["evidence"]
     assert audit(folder)["ok"]
+
+
+@pytest.mark.parametrize("is_from_earlier_release", [False, True])
+def test_a_conda_package_is_held_to_the_recipe_inside_it(
+    audit, cli, sound, project, tmp_path, is_from_earlier_release
+):
+    assert cli("render", project, "--arch", "7.5 9.0")[0] == 0
+    data = project.with_name("recipe").joinpath("runtime.json").read_bytes()
+    files = {"info/hash_input.json": b'{"cuda_compiler_version": "12.9"}'}
+    if is_from_earlier_release:
+        table = json.loads(data)["op_test"]
+        files["info/recipe/op_test/expected.json"] = json.dumps(table).encode()
+    else:
+        files["info/recipe/runtime.json"] = data
+    report = audit(pack(".conda", tmp_path, files | {"other.so": sound.read_bytes()}))
+    assert report["promised_targets"] == ["sm_75", "sm_90", "compute_90"]
+    assert rules(report) == [("missing-arch", "error"), ("missing-module", "error")]
 
 
 @pytest.mark.parametrize(
