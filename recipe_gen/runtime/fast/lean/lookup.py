@@ -120,7 +120,12 @@ class Index:
         """The class definitions that a type's name may stand for. None if it may be any other."""
         *qualifiers, name = type_name.split("::")
         types = self._types_in_sight(name, qualifiers[-1:] if qualifiers else ("", *scope))
-        if qualifiers and not types:  # it may be a class within a class
+        if qualifiers and not types:
+            # A template may be defined only by its specializations, as std::function is.
+            forward_declarations = self.named(name, kinds.FORWARD)
+            if any(self.declarations[p].namespace == qualifiers[-1] for p in forward_declarations):
+                return None
+            # Or else it may be a class within a class.
             outer_classes = self.named(qualifiers[-1], kinds.CLASS)
             may_be_alias = self.named(qualifiers[-1], kinds.ALIAS)
             return outer_classes if outer_classes and not may_be_alias else None
