@@ -14,6 +14,9 @@ from recipe_gen import __version__
 from recipe_gen.errors import InputError
 from recipe_gen.urls import hide_credentials
 
+_TORCH_HELP = "use only the archs that this torch accepts"
+_ARCH_HELP = 'GPU archs in place of the default list, such as "8.0 9.0"'
+
 
 class _OneValue(argparse.Action):
     """Refuses a second value, where argparse would drop the first."""
@@ -67,51 +70,56 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\s,;]+", text) or [text]
 
 
-_TORCH_HELP, _ARCH_HELP = "keep to what this torch accepts", 'GPU archs, such as "8.0 9.0"'
+def _add_project(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "project",
+        nargs="?",
+        type=_path,
+        default=Path(),
+        metavar="PROJECT",
+        help="a manifest or its folder (default: .)",
+    )
 
 
-def _render_flags(command: argparse.ArgumentParser, formats: str) -> None:
-    add = command.add_argument
-    lists = {
-        "--cuda": ("V", "a CUDA version, or none for the CPU variant"),
-        "--python": ("V", "a Python version"),
-        "--platform": ("P", "linux-64, linux-aarch64, osx-64, osx-arm64 or win-64"),
-    }
-    for flag, (metavar, meaning) in lists.items():
-        described = f"{meaning}; repeatable (default: the manifest's)"
-        add(flag, action="extend", type=_words, metavar=metavar, help=described)
-    add("--torch", metavar="V", help=_TORCH_HELP)
-    add("--arch", dest="archs", action="append", metavar="LIST", help=_ARCH_HELP)
-    add("--format", type=str.lower, metavar="F", help=f"{formats} (default: as last rendered)")
-    add("-o", "--output", type=_path, metavar="DIR", help="default: the manifest's folder")
-    add("--force", action="store_true", help="also overwrite files that were edited by hand")
+def _add_archs(command: argparse.ArgumentParser, meaning: str) -> None:
+    command.add_argument("--arch", dest="archs", action="append", metavar="LIST", help=meaning)
 
 
-def _sandbox_flag(command: argparse.ArgumentParser) -> None:
+def _add_no_sandbox(command: argparse.ArgumentParser) -> None:
     meaning = "run the project's build scripts with no sandbox, with your files in their reach"
     command.add_argument("--no-sandbox", action="store_true", help=meaning)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="recipe-gen",
-        description="Conda recipes that build CUDA extensions correctly on machines with no GPU.",
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def new(name: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, allow_abbrev=False)
-        command.set_defaults(run=_lazy(name))
-        return command
-
-    project: dict[str, Any] = {"nargs": "?", "type": _path, "default": Path(), "metavar": "PROJECT"}
-    project["help"] = "a manifest or its folder (default: .)"
-
-    command = new("render", "write a recipe from a manifest")
+def _add_rendering_flags(command: argparse.ArgumentParser, formats: str) -> None:
     add = command.add_argument
-    add("project", **project)
-    _render_flags(command, "meta, v1 or debian")
+    for flag, metavar, meaning in (
+        ("--cuda", "V", "a CUDA version, or none for the CPU variant"),
+        ("--python", "V", "a Python version"),
+        ("--platform", "P", "linux-64, linux-aarch64, osx-64, osx-arm64 or win-64"),
+    ):
+        help_text = f"{meaning}; repeatable (default: the manifest's)"
+        add(flag, action="extend", type=_words, metavar=metavar, help=help_text)
+    add("--torch", metavar="V", help=f"{_TORCH_HELP}; a project that links torch builds against it")
+    _add_archs(command, _ARCH_HELP)
+    add("--format", type=str.lower, metavar="F", help=f"{formats} (default: as last rendered)")
+    add(
+        "-o",
+        "--output",
+        type=_path,
+        metavar="DIR",
+        help="the folder to write in (default: the manifest's)",
+    )
+    add(
+        "--force",
+        action="store_true",
+        help="also overwrite files that were edited by hand, and another package's recipe",
+    )
+
+
+def _render(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    _add_project(command)
+    _add_rendering_flags(command, "meta for conda-build, v1 for rattler-build, or debian")
     add("--check", action="store_true", help="write nothing; exit 1 with a diff if files are stale")
     add(
         "--staged",
@@ -120,19 +128,23 @@ def _parser() -> argparse.ArgumentParser:
         help="write a submission into this clone of conda-forge's staged-recipes",
     )
 
-    command = new("build", "build, test and audit a project's conda packages")
-    sources = "a manifest, a folder, an sdist or NAME[==VERSION] (default: .)"
+
+def _build(command: argparse.ArgumentParser) -> None:
+    sources = "a manifest, a folder, an sdist, a URL or NAME[==VERSION] (default: .)"
     command.add_argument("project", nargs="?", default=".", metavar="PROJECT", help=sources)
-    _render_flags(command, "meta or v1")
-    _sandbox_flag(command)
+    _add_rendering_flags(command, "meta for conda-build, or v1 for rattler-build")
+    _add_no_sandbox(command)
 
-    command = new("update", "move to a new upstream release")
+
+def _update(command: argparse.ArgumentParser) -> None:
+    _add_project(command)
+    meaning = "the release to move to (default: the newest stable one)"
+    command.add_argument("--to", metavar="VERSION", help=meaning)
+    _add_no_sandbox(command)
+
+
+def _adopt(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("project", **project)
-    add("--to", metavar="VERSION", help="default: the newest stable release")
-    _sandbox_flag(command)
-
-    add = new("adopt", "add the op test and forcing to a recipe of your own").add_argument
     add("feedstock", type=_path, metavar="FEEDSTOCK", help="a feedstock, or its recipe's folder")
     add("--check", action="store_true", help="write nothing; exit 1 with a diff if work is left")
     add(
@@ -142,37 +154,46 @@ def _parser() -> argparse.ArgumentParser:
         "(default: as last adopted, or else carried)",
     )
 
-    command = new("archs", "print TORCH_CUDA_ARCH_LIST for a CUDA version")
+
+def _archs(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--cuda", required=True, metavar="V", help="a CUDA version")
     add("--torch", metavar="V", help=_TORCH_HELP)
     add("--platform", default="linux-64", metavar="P", help="linux-64, linux-aarch64 or win-64")
 
-    command = new("init", "write a manifest for a project")
+
+def _init(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add(
         "source",
         metavar="SOURCE",
         help="a folder, an sdist, a URL or NAME[==VERSION]; its build scripts run in a sandbox",
     )
-    add("-o", "--output", type=_path, default=Path(), metavar="DIR", help="default: .")
-    add("--force", action="store_true", help="overwrite an existing manifest")
-    _sandbox_flag(command)
-
-    command = new("exec", "run a build command under the forced toolchain")
-    add = command.add_argument
-    vendor = command.add_mutually_exclusive_group().add_argument
-    vendor("--cuda", metavar="V", help="stop unless nvcc is this release")
-    vendor("--rocm", metavar="V", help="build for AMD GPUs; stop unless hipcc is this release")
-    add("--arch", dest="archs", action="append", metavar="LIST", help=_ARCH_HELP)
     add(
-        "--torch", metavar="V", help=f"{_TORCH_HELP} (default: the one installed beside recipe-gen)"
+        "-o",
+        "--output",
+        type=_path,
+        default=Path(),
+        metavar="DIR",
+        help="the folder for the manifest (default: .)",
     )
+    add("--force", action="store_true", help="overwrite an existing manifest")
+    _add_no_sandbox(command)
+
+
+def _exec(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add_vendor = command.add_mutually_exclusive_group().add_argument
+    add_vendor("--cuda", metavar="V", help="stop unless nvcc is this release")
+    add_vendor("--rocm", metavar="V", help="build for AMD GPUs; stop unless hipcc is this release")
+    _add_archs(command, _ARCH_HELP)
+    add("--torch", metavar="V", help=f"{_TORCH_HELP} (default: the installed one)")
     add("--fast", action="store_true", help="also make the build cheaper, with the same result")
     add("--no-audit", action="store_true", help="do not check the libraries and wheels it writes")
-    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="the build command")
 
-    command = new("audit", "judge a built package without loading it")
+
+def _audit(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add(
         "path",
@@ -180,23 +201,50 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="a .conda, .tar.bz2, .whl, .deb, library, or a folder of any of them",
     )
-    add("--arch", dest="archs", action="append", metavar="LIST", help=f"the promised {_ARCH_HELP}")
-    add(
-        "--manifest", type=_path, metavar="FILE", help="promises modules and archs; waives findings"
-    )
+    _add_archs(command, 'the GPU archs that it must have, such as "8.0 9.0"')
+    add("--manifest", type=_path, metavar="FILE", help="declares its modules, archs and waivers")
     add("--cuda", metavar="V", help="which variant it is, if its metadata does not say")
     add("--prefix", type=_path, metavar="ENV", help="resolve its libraries and symbols there")
     add("--against", type=_path, metavar="OLD", help="list what it has lost since that build")
     add("--json", action="store_true", help="print the report as JSON")
     add("--html", type=_path, metavar="FILE", help="also write the report as one page")
 
-    command = new("explain", "name the cause of a failed build")
-    command.add_argument("log", nargs="?", default="-", metavar="LOG", help="default: stdin")
+
+def _explain(command: argparse.ArgumentParser) -> None:
+    meaning = "the build's log (default: stdin)"
+    command.add_argument("log", nargs="?", default="-", metavar="LOG", help=meaning)
+
+
+# Each has its flags here, and a module of its name in commands/.
+_COMMANDS = (
+    ("render", "write a recipe from a manifest", _render),
+    ("build", "build, test and audit a project's conda packages", _build),
+    ("update", "move to a new upstream release", _update),
+    ("adopt", "add the op test and forcing to a recipe of your own", _adopt),
+    ("archs", "print TORCH_CUDA_ARCH_LIST for a CUDA version", _archs),
+    ("init", "write a manifest for a project", _init),
+    ("exec", "run a build command under the forced toolchain", _exec),
+    ("audit", "judge a built package without loading it", _audit),
+    ("explain", "name the cause of a failed build", _explain),
+)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="recipe-gen",
+        description="Conda recipes that build CUDA extensions correctly on machines with no GPU.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary, add_flags in _COMMANDS:
+        command = subparsers.add_parser(name, help=summary, allow_abbrev=False)
+        command.set_defaults(run=_lazy(name))
+        add_flags(command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    parser = make_parser()
     args = parser.parse_args(argv)
     try:
         return int(args.run(args))

@@ -88,7 +88,7 @@ def command_section(name: str, summary: str, parser: argparse.ArgumentParser) ->
 
 
 def command_sections() -> list[str]:
-    actions = cli._parser()._actions
+    actions = cli.make_parser()._actions
     (commands,) = [action for action in actions if isinstance(action, argparse._SubParsersAction)]
     return [
         command_section(command.dest, command.help or "", commands.choices[command.dest])

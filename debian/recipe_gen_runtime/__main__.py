@@ -16,8 +16,8 @@ import sys
 PACKAGE = "recipe_gen_runtime"
 # The module and the function of each command. A recipe may carry only some of them.
 COMMANDS = {
-    "force": ("toolchain.launch", "force"),
-    "activate": ("toolchain.launch", "activate"),
+    "force": ("forcing", "force"),
+    "activate": ("forcing", "activate"),
     "record-archs": ("op_test.record_archs", "main"),
     "test": ("op_test.declared", "main"),
     "test-installed": ("op_test.installed", "main"),

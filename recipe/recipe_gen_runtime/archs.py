@@ -8,8 +8,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 _SPELLING = re.compile(
-    r"(sm_?|compute_)?(\d{1,2})(\.?)(\d)([af]?)(\+ptx|-real|-virtual)?", re.ASCII
+    r"(?P<prefix>sm_?|compute_)?(?P<major>\d{1,2})(?P<dot>\.?)(?P<minor>\d)(?P<suffix>[af]?)"
+    r"(?P<ending>\+ptx|-real|-virtual)?",
+    re.ASCII,
 )
+_TARGET = re.compile(r"\b(sm|compute|lto)_(\d{2,3}[af]?)(?![\w.])")
+_SPECIFICITY = {"": 0, "f": 1, "a": 2}  # of each suffix
 
 
 @dataclass(frozen=True, order=True)
@@ -23,7 +27,7 @@ class Arch:
     def named(word: str) -> Arch:
         """From any spelling, such as 9.0a, 90a or sm_90a."""
         match = _match(word)
-        return Arch(int(match[2]), int(match[4]), match[5])
+        return Arch(int(match["major"]), int(match["minor"]), match["suffix"])
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}{self.suffix}"
@@ -35,6 +39,7 @@ class Arch:
 
     @property
     def plain(self) -> Arch:
+        """Without its suffix."""
         return Arch(self.major, self.minor)
 
     @property
@@ -78,24 +83,26 @@ class ArchList:
         return ";".join(a.code if a in self.ptx else f"{a.code}-real" for a in self.native)
 
     def variables(self, samples: Mapping[str, str]) -> dict[str, str]:
-        """The variables that builds read, with those of a project's own that have a sample."""
-        own = {name: self._like(sample) for name, sample in samples.items()}
-        return {**own, "TORCH_CUDA_ARCH_LIST": str(self), "CUDAARCHS": self.cmake}
+        """The variables that builds read. `samples` has a sample value for each of a project's."""
+        variables = {name: self._spelt_like(sample) for name, sample in samples.items()}
+        return {**variables, "TORCH_CUDA_ARCH_LIST": str(self), "CUDAARCHS": self.cmake}
 
-    def _like(self, sample: str) -> str:
+    def _spelt_like(self, sample: str) -> str:
         """Spelt as in a sample such as "80;90", "8.0 9.0" or "sm_80,sm_90"."""
         prefix, dot, separator = re.findall(r"^(\D*)\d+(\.?)\d([ ,;]+)", sample)[0]
-        return str(separator).join(prefix + (str(a) if dot else a.code) for a in self.native)
+        numbers = [str(arch) if dot else arch.code for arch in self.native]
+        return str(separator).join(prefix + number for number in numbers)
 
     def narrowed(self, to: str) -> ArchList:
         """What is left for a module that has only the archs ">=8.0", or "8.0 9.0a"."""
         if to.startswith(">="):
             floor = Arch.named(to[2:].strip())
-            native, ptx = ([a for a in kind if a >= floor] for kind in (self.native, self.ptx))
+            native = [arch for arch in self.native if arch >= floor]
+            ptx = [arch for arch in self.ptx if arch >= floor]
         else:
-            own = parse(to)
-            native = [a for a in own.native if any(a.runs_on(b) for b in self.native)]
-            ptx = [arch for arch in own.ptx if arch in native]
+            listed = parse(to)
+            native = [arch for arch in listed.native if any(map(arch.runs_on, self.native))]
+            ptx = [arch for arch in listed.ptx if arch in native]
         return ArchList(tuple(native), tuple(ptx))
 
 
@@ -114,14 +121,20 @@ def parse(text: str, cmake: bool = False) -> ArchList:
     """
     native, ptx = set(), set()
     for word in re.findall(r"[^\s,;]+", text):
-        prefix, _, dot, _, _, ending = _match(word).groups()
-        native.add(Arch.named(word))
+        prefix, dot, ending = _match(word).group("prefix", "dot", "ending")
+        arch = Arch.named(word)
+        native.add(arch)
         is_bare = not (prefix or dot or ending)
         if ending in ("+ptx", "-virtual") or prefix == "compute_" or (cmake and is_bare):
-            ptx.add(Arch.named(word))
+            ptx.add(arch)
     if not native:
         raise ValueError('the arch list is empty. Expected one like "8.0;9.0".')
     return ArchList(tuple(sorted(native)), tuple(sorted(ptx)))
+
+
+def find_targets(text: str) -> list[tuple[str, Arch]]:
+    """Each word such as sm_90a in a text, as its kind ("sm", "compute" or "lto") and its arch."""
+    return [(kind, Arch.named(code)) for kind, code in _TARGET.findall(text)]
 
 
 def is_ptx(target: str) -> bool:
@@ -136,6 +149,7 @@ def serving(targets: Iterable[str], gpu: Arch) -> str | None:
     ranked = []
     for target in targets:
         arch = Arch.named(target)
-        if arch.compiles_for(gpu) if is_ptx(target) else arch.runs_on(gpu):
-            ranked.append((not is_ptx(target), arch.chip, "fa".find(arch.suffix or "-"), target))
+        is_usable = arch.compiles_for(gpu) if is_ptx(target) else arch.runs_on(gpu)
+        if is_usable:
+            ranked.append((not is_ptx(target), arch.chip, _SPECIFICITY[arch.suffix], target))
     return max(ranked)[-1] if ranked else None

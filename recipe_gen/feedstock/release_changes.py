@@ -21,7 +21,7 @@ def _shown_by_name(names: Iterable[str | None]) -> dict[str, str]:
 
 
 def _switches(manifest: Manifest) -> dict[str, str]:
-    shown = {}
+    shown: dict[str, str] = {}
     for module in manifest.modules:
         shown |= _shown_by_name([module.when, module.or_when])
     for table in (manifest.switches.all, manifest.switches.cpu, manifest.switches.cuda):
@@ -71,7 +71,7 @@ def _changes(
 
 def _optional_names(new: Manifest, maintained: Manifest) -> set[str]:
     """Modules that have to be turned on, and their switches. The manifest may leave those out."""
-    names = set()
+    names: set[str] = set()
     for module in new.modules:
         if module.when:
             names |= _shown_by_name([module.name, module.when, module.or_when]).keys()

@@ -1,4 +1,3 @@
-# but for code that was built with --offload-compress, which takes zstandard.
 """Lists the code for AMD GPUs in a library, without loading it.
 
 hipcc puts one bundle for each source file into the section .hip_fatbin, at a multiple of 4096.
@@ -11,37 +10,45 @@ import io
 import re
 import struct
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .fatbin import MissingDecompressorError, read, sections
+from .fatbin import MissingDecompressorError, sections, unpack_at
 
+_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 _HEADER = struct.Struct("<24sQ")  # magic, number of entries
-_ENTRY = struct.Struct(
-    "<QQQ"
-)  # the code's offset and size, and the length of the name that follows
-_PACKED = struct.Struct("<4sHH")  # magic, version, method; then, by version, the size of it all
-_PACKED_SIZE = {2: struct.Struct("<8xI12x"), 3: struct.Struct("<8xQ16x")}
-_MOST = 2**18  # bytes that hold the start of any bundle, compressed or not
+_ENTRY = struct.Struct("<QQQ")  # the code's offset and size, the length of the name that follows
+_ARCH_IN_NAME = re.compile(r"-(gfx[\w-]+?)(:|$)", re.ASCII)
+_ALIGNMENT = 4096
+_MAX_HEAD = 2**18  # bytes that hold the entries of any bundle, compressed or not
+
+_COMPRESSED_MAGIC = b"CCOB"
+_COMPRESSED_START = struct.Struct("<4sHH")  # magic, version, method
+# By version: the whole header, of which only the bundle's size is read.
+_COMPRESSED_HEADERS = {2: struct.Struct("<8xI12x"), 3: struct.Struct("<8xQ16x")}
+_ZLIB_METHOD = 0
 
 
-def _entries(start: bytes) -> Iterator[tuple[str, int]]:
-    """Each entry's name, and where its code ends."""
-    file, at = io.BytesIO(start), _HEADER.size
-    magic, count = read(file, _HEADER, 0)
-    if magic != b"__CLANG_OFFLOAD_BUNDLE__" or not count:
+def _entry_ends(head: bytes) -> dict[str, int]:
+    """Where the code of each entry ends, by the entry's name."""
+    file = io.BytesIO(head)
+    magic, count = unpack_at(file, _HEADER, 0)
+    if magic != _MAGIC or not count:
         raise ValueError("damaged bundle of AMD code")
+    ends = {}
+    offset = _HEADER.size
     for _ in range(count):
-        offset, size, length = read(file, _ENTRY, at)
-        at += _ENTRY.size + length
-        yield start[at - length : at].decode(errors="replace"), offset + size
+        code_start, code_size, name_length = unpack_at(file, _ENTRY, offset)
+        name_start = offset + _ENTRY.size
+        offset = name_start + name_length
+        ends[head[name_start:offset].decode(errors="replace")] = code_start + code_size
+    return ends
 
 
-def _unpacked(data: bytes, method: int) -> bytes:
+def _decompress_head(data: bytes, method: int) -> bytes:
     try:
-        if method == 0:
-            return zlib.decompressobj().decompress(data, _MOST)
+        if method == _ZLIB_METHOD:
+            return zlib.decompressobj().decompress(data, _MAX_HEAD)
         return bytes(importlib.import_module("zstandard").open(io.BytesIO(data)).read(2**14))
     except ImportError:
         raise MissingDecompressorError("zstandard") from None
@@ -49,30 +56,34 @@ def _unpacked(data: bytes, method: int) -> bytes:
         raise ValueError(f"cannot unpack a bundle of AMD code: {error}") from None
 
 
-def _bundle(file: BinaryIO, at: int) -> tuple[set[str], int]:
-    """Its archs, and its size."""
-    magic, version, method = read(file, _PACKED, at)
-    file.seek(at)
-    start, size = file.read(_MOST), 0
-    if magic == b"CCOB" and version in _PACKED_SIZE:
-        (size,) = read(file, _PACKED_SIZE[version], at)
-        start = _unpacked(start[_PACKED_SIZE[version].size : size], method)
-    entries = dict(_entries(start))
-    names = (re.search(r"-(gfx[\w-]+?)(:|$)", name, re.ASCII) for name in entries)
-    return {name[1] for name in names if name}, size or max(_HEADER.size, *entries.values())
+def _read_bundle(file: BinaryIO, offset: int) -> tuple[set[str], int]:
+    """Its archs, and its size in the file."""
+    magic, version, method = unpack_at(file, _COMPRESSED_START, offset)
+    file.seek(offset)
+    head = file.read(_MAX_HEAD)
+    compressed_size = 0
+    if magic == _COMPRESSED_MAGIC and version in _COMPRESSED_HEADERS:
+        header = _COMPRESSED_HEADERS[version]
+        (compressed_size,) = unpack_at(file, header, offset)
+        head = _decompress_head(head[header.size : compressed_size], method)
+    ends = _entry_ends(head)
+    archs = {match[1] for match in map(_ARCH_IN_NAME.search, ends) if match}
+    return archs, compressed_size or max(_HEADER.size, *ends.values())
 
 
 def bundles(path: Path) -> list[set[str]]:
     """For each bundle, its archs, such as gfx90a. Raises ValueError if the file is damaged."""
-    found = []
+    arch_sets = []
     with path.open("rb") as file:
-        at, end = dict(sections(file)).get(b".hip_fatbin", (0, 0))
-        while at + _HEADER.size <= end:
-            archs, size = _bundle(file, at)
-            if at + size > end:
-                raise ValueError(f"damaged bundle of AMD code at byte {at}")
-            found.append(archs)
-            at += -(-size // 4096) * 4096
-            if at + _HEADER.size <= end and not any(read(file, _PACKED, at)[0]):
-                at += 4096  # a closing zero byte has spilled over
-    return found
+        offset, end = dict(sections(file)).get(b".hip_fatbin", (0, 0))
+        while offset + _HEADER.size <= end:
+            archs, size = _read_bundle(file, offset)
+            if offset + size > end:
+                raise ValueError(f"damaged bundle of AMD code at byte {offset}")
+            arch_sets.append(archs)
+            offset += (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+            if offset + _HEADER.size <= end:
+                next_magic, _, _ = unpack_at(file, _COMPRESSED_START, offset)
+                if not any(next_magic):  # a closing zero byte has spilled into the next block
+                    offset += _ALIGNMENT
+    return arch_sets

@@ -1,7 +1,8 @@
-"""Judges each kernel on each promised target. The op test, `audit` and `exec` all ask here."""
+"""Judges each kernel on each expected target. The op test, `audit` and `exec` all ask here."""
 
 from __future__ import annotations
 
+import enum
 import fnmatch
 import functools
 from collections import Counter
@@ -10,150 +11,226 @@ from typing import NamedTuple
 
 from ..archs import Arch, is_ptx, serving
 from . import names
-from .kernels import IDLES, PRINTS, Image
-from .units import Images, Unit, names_in
+from .kernels import Emptiness, Image
+from .library import Fatbin, Images, kernels_in
 
-# What a unit offers for a target, worst first. RELINKED: the driver has to link it. NARROWER: code
-# like sm_100a, which leaves out the later GPUs that sm_100 serves.
-OFFERS = ("none", "PTX", "relinked", "older", "narrower", "exact")
-NONE, PTX, RELINKED, OLDER, NARROWER, EXACT = OFFERS
-# What may be wrong with a kernel in it. DOUBTFUL: it is empty, and probably never launched.
-ABSENT, EMPTIED, DOUBTFUL = "absent", "emptied", "doubtful"
-_MOSTLY = 0.9  # where so many kernels work, one that works nowhere was probably written so
-_EVERY_ARCH = 10
-_MANY = 10  # where so many of its kind work on a GPU, the host probably chooses among them
+# Where this share of a library's kernels work, one that works nowhere was probably written so.
+_MOSTLY_WORKING = 0.9
+# Where so many instances of a template work on a GPU, the host probably chooses among them.
+_MANY_INSTANCES = 10
+# NVIDIA's device runtime has PTX, and machine code for every arch below it: at least so many.
+_DEVICE_RUNTIME_TARGETS = 10
+
+
+class Fit(enum.IntEnum):
+    """How well a fatbin's code fits a target, worst first."""
+
+    NONE = enum.auto()
+    PTX = enum.auto()  # the driver has to compile it
+    RELINKED = enum.auto()  # the driver has to link it
+    OLDER = enum.auto()  # machine code for an older arch runs
+    NARROWER = enum.auto()  # like sm_100a, which leaves out the later GPUs that sm_100 serves
+    EXACT = enum.auto()
+
+
+class KernelFault(enum.Enum):
+    ABSENT = enum.auto()
+    EMPTY = enum.auto()
+    EMPTY_BUT_UNUSED = enum.auto()  # it is probably never launched there
 
 
 class Gap(NamedTuple):
-    unit: Unit
+    """Where a fatbin falls short of a target: as a whole, or in certain kernels."""
+
+    fatbin: Fatbin
     target: str
-    kind: str
+    kind: Fit | KernelFault
     kernels: frozenset[str]
 
 
+class Selection(NamedTuple):
+    """What the driver finds in a fatbin for a target."""
+
+    fit: Fit
+    images: list[Image | None]  # the code that it then runs
+
+
+def is_amd(target: str) -> bool:
+    return target.startswith("gfx")
+
+
+def _may_stand_for(candidate: str, target: str) -> bool:
+    """Any code may serve a GPU, but PTX or a suffix is served only by code of the same kind."""
+    suffix = Arch.named(target).suffix
+    has_same_suffix = Arch.named(candidate).suffix == suffix
+    if is_ptx(target):
+        return is_ptx(candidate) and has_same_suffix
+    return has_same_suffix or not suffix
+
+
+def _leaves_out_family(chosen: Arch, wanted: Arch, candidates: list[str]) -> bool:
+    """Whether `a` code stands in for code that later GPUs of the family could have run too."""
+    if chosen.suffix != "a" or wanted.suffix == "a" or chosen.major < 10 or chosen.is_embedded:
+        return False
+    wider = serving([name for name in candidates if Arch.named(name).suffix != "a"], wanted)
+    return wider is None or is_ptx(wider)
+
+
 @functools.lru_cache(maxsize=4096)
-def _choose(held: frozenset[str], target: str) -> tuple[str, str | None]:
-    if target.startswith("gfx"):
-        return EXACT if target in held else NONE, None
+def _choose(available: frozenset[str], target: str) -> tuple[Fit, str | None]:
+    """The fit, and which of the available targets the driver takes."""
+    if is_amd(target):
+        return (Fit.EXACT if target in available else Fit.NONE), None
     wanted = Arch.named(target)
-    # Any code may serve a GPU. A promise of PTX, or of a suffix, is kept only by code of its kind.
-    fitting = [
-        own
-        for own in held
-        if is_ptx(own) or not is_ptx(target)
-        if Arch.named(own).suffix == wanted.suffix or not (wanted.suffix or is_ptx(target))
-    ]
-    if (taken := serving(fitting, wanted.plain)) is None:
-        return NONE, None
-    arch = Arch.named(taken)
-    is_exact = arch.chip == wanted.chip or arch.suffix == "f"
-    offer = PTX if is_ptx(taken) != is_ptx(target) else EXACT if is_exact else OLDER
-    if offer == EXACT and arch.suffix == "a" != wanted.suffix and arch.major >= 10:
-        wider = serving((own for own in fitting if not own.endswith("a")), wanted)
-        offer = EXACT if arch.is_embedded or (wider and not is_ptx(wider)) else NARROWER
-    return offer, taken
+    candidates = [name for name in available if _may_stand_for(name, target)]
+    chosen = serving(candidates, wanted.plain)
+    if chosen is None:
+        return Fit.NONE, None
+    if is_ptx(chosen) and not is_ptx(target):
+        return Fit.PTX, chosen
+    arch = Arch.named(chosen)
+    if arch.chip != wanted.chip and arch.suffix != "f":
+        return Fit.OLDER, chosen
+    if _leaves_out_family(arch, wanted, candidates):
+        return Fit.NARROWER, chosen
+    return Fit.EXACT, chosen
 
 
-def _take(images: Images, target: str) -> tuple[str, list[Image | None]]:
-    kind, taken = _choose(frozenset(images), target)
-    return kind, [images[taken]] if taken else []
+def _select_image(images: Images, target: str) -> Selection:
+    fit, chosen = _choose(frozenset(images), target)
+    return Selection(fit, [images[chosen]] if chosen else [])
 
 
-def offer(unit: Unit, target: str) -> tuple[str, list[Image | None]]:
-    """What the driver finds for a target, and the code that it then runs."""
-    kind, code = _take(unit.images, target)
-    if code and all(code) and not names_in(code) & unit.kernels:
-        return NONE, []  # as after a device link for an arch that its objects lack
-    if kind != NONE or not unit.parts:
-        return kind, code
-    parts = unit.parts
-    if is_ptx(target):  # NVIDIA's device runtime has machine code for every arch below its PTX
-        parts = [part for part in parts if len(part) < _EVERY_ARCH or not any(map(is_ptx, part))]
-    taken = [_take(part, target) for part in parts or unit.parts]
-    kinds = [kind for kind, _ in taken] + [RELINKED] * (not is_ptx(target))
-    worst = min(kinds, key=OFFERS.index)
-    return worst, [image for _, code in taken for image in code if worst != NONE]
+def _is_device_runtime(images: Images) -> bool:
+    return len(images) >= _DEVICE_RUNTIME_TARGETS and any(map(is_ptx, images))
 
 
-def _working(unit: Unit) -> set[str]:
-    images = (image for images in (unit.images, *unit.parts) for image in images.values() if image)
-    return {name for image in images for name in image.kernels.difference(image.empty)}
+def _select_by_relinking(inputs: Sequence[Images], target: str) -> Selection:
+    """The driver needs code from every input, so the worst of them decides."""
+    if is_ptx(target):
+        inputs = [images for images in inputs if not _is_device_runtime(images)] or inputs
+    selections = [_select_image(images, target) for images in inputs]
+    fit = min(selection.fit for selection in selections)
+    if fit is Fit.NONE:
+        return Selection(fit, [])
+    if not is_ptx(target):
+        fit = min(fit, Fit.RELINKED)
+    return Selection(fit, [image for selection in selections for image in selection.images])
 
 
-def _variant(kernel: str, gpu: Arch) -> tuple[str, ...]:
-    """Its family, and those of its types that are too new for the GPU."""
-    return (names.family(kernel), *(t for t in names.dtypes(kernel) if gpu < names.DTYPES[t][1]))
+def select(fatbin: Fatbin, target: str) -> Selection:
+    fit, images = _select_image(fatbin.images, target)
+    is_readable = bool(images) and None not in images
+    if is_readable and not kernels_in(images) & fatbin.kernels:
+        return Selection(Fit.NONE, [])  # as after a device link for an arch that its objects lack
+    if fit is Fit.NONE and fatbin.link_inputs:
+        return _select_by_relinking(fatbin.link_inputs, target)
+    return Selection(fit, images)
 
 
-class _Library:
+def _template_key(kernel: str, gpu: Arch) -> tuple[str, ...]:
+    """Instances of a template count as alike unless a dtype is too new for the GPU."""
+    return (names.family(kernel), *names.dtypes_too_new(kernel, gpu))
+
+
+class _KernelJudge:
     """Tells a kernel that is missing by accident from one that is left out on purpose."""
 
-    def __init__(self, units: Sequence[Unit]) -> None:
-        self.units = units
-        self._variants: dict[str, Counter[tuple[str, ...]]] = {}
-        self.working = set().union(*map(_working, units))
-        self.families = set(map(names.family, self.working))
-        every = frozenset().union(*(unit.kernels for unit in units))
-        self.newest = max(Arch.named(target) for unit in units for target in unit.targets)
-        self.mostly_works = len(self.working & every) >= _MOSTLY * len(every)
+    def __init__(self, fatbins: Sequence[Fatbin]) -> None:
+        self._fatbins = fatbins
+        self._working: set[str] = set()  # on any target
+        for fatbin in fatbins:
+            for images in (fatbin.images, *fatbin.link_inputs):
+                self._working.update(*(image.working for image in images.values() if image))
+        self._working_families = set(map(names.family, self._working))
+        launchable = frozenset().union(*(fatbin.kernels for fatbin in fatbins))
+        self._mostly_works = len(self._working & launchable) >= _MOSTLY_WORKING * len(launchable)
+        self._newest_arch = max(Arch.named(name) for fatbin in fatbins for name in fatbin.targets)
+        self._instances: dict[str, Counter[tuple[str, ...]]] = {}  # by target
 
-    def variants(self, target: str) -> Counter[tuple[str, ...]]:
-        """How many kernels of each variant work there."""
-        if target not in self._variants:
-            code = (image for unit in self.units for image in offer(unit, target)[1] if image)
-            working = (name for image in code for name in image.kernels.difference(image.empty))
-            self._variants[target] = Counter(_variant(name, Arch.named(target)) for name in working)
-        return self._variants[target]
+    def _working_instances(self, kernel: str, target: str) -> int:
+        """How many kernels like this one work on the target."""
+        gpu = Arch.named(target)
+        if target not in self._instances:
+            self._instances[target] = Counter()
+            for fatbin in self._fatbins:
+                for image in filter(None, select(fatbin, target).images):
+                    keys = (_template_key(name, gpu) for name in image.working)
+                    self._instances[target].update(keys)
+        return self._instances[target][_template_key(kernel, gpu.plain)]
 
-    def kind(self, kernel: str, emptiness: str | None, target: str) -> str | None:
-        gpu = Arch.named(target).plain
-        family, own_arch = names.family(kernel), names.arch(kernel)
-        works_elsewhere = kernel in self.working
-        if emptiness and family.startswith(("cub::", "thrust::")):
-            return None  # they launch whatever they are given, also a destructor that does nothing
-        if own_arch and self.working and (works_elsewhere or own_arch.chip != gpu.chip):
-            return None  # chosen by arch, as in cutlass
-        if emptiness is None:
-            return ABSENT
-        if works_elsewhere or own_arch:
-            return DOUBTFUL if self.variants(target)[_variant(kernel, gpu)] >= _MANY else EMPTIED
-        if emptiness in (IDLES, PRINTS):
+    def _is_for_another_arch(self, kernel: str, target: str) -> bool:
+        """Whether the host chooses it by the arch in its name, as in cutlass."""
+        named_arch = names.arch(kernel)
+        if not named_arch or not self._working:
+            return False
+        return kernel in self._working or named_arch.chip != Arch.named(target).chip
+
+    def fault(self, kernel: str, emptiness: Emptiness | None, target: str) -> KernelFault | None:
+        """For a kernel that is empty on the target, or with no `emptiness` absent."""
+        if self._is_for_another_arch(kernel, target):
             return None
-        if family in self.families:  # a case that its template rules out, unless the arch did
-            needs = (names.DTYPES[dtype][1] for dtype in names.dtypes(kernel))
-            return EMPTIED if any(self.newest < arch for arch in needs) else None
-        return DOUBTFUL if self.mostly_works else EMPTIED
+        if emptiness is None:
+            return KernelFault.ABSENT
+        family = names.family(kernel)
+        if family.startswith(("cub::", "thrust::")):
+            return None  # they launch whatever they are given, also a destructor that does nothing
+        if kernel in self._working or names.arch(kernel):
+            if self._working_instances(kernel, target) >= _MANY_INSTANCES:
+                return KernelFault.EMPTY_BUT_UNUSED
+            return KernelFault.EMPTY
+        # From here on, it works on no target at all.
+        if emptiness in (Emptiness.RETURNS_WITHOUT_PARAMETERS, Emptiness.PRINTS):
+            return None
+        if family in self._working_families:  # its template rules it out, unless the archs did
+            return KernelFault.EMPTY if names.dtypes_too_new(kernel, self._newest_arch) else None
+        return KernelFault.EMPTY_BUT_UNUSED if self._mostly_works else KernelFault.EMPTY
+
+
+def _suspect_kernels(fatbin: Fatbin, images: list[Image | None]) -> dict[str, Emptiness | None]:
+    """The launchable kernels that are empty in these images, and with None those that they lack."""
+    if not images or None in images:
+        return {}
+    suspects: dict[str, Emptiness | None] = dict.fromkeys(fatbin.kernels - kernels_in(images))
+    for image in filter(None, images):
+        suspects.update(image.empty)
+    return {kernel: state for kernel, state in suspects.items() if kernel in fatbin.kernels}
+
+
+def _is_dispatched(kernel: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(names.family(kernel), pattern) for pattern in patterns)
 
 
 def gaps(
-    units: Sequence[Unit], targets: Sequence[str], dispatched: Sequence[str] = ()
+    fatbins: Sequence[Fatbin], targets: Sequence[str], dispatched: Sequence[str] = ()
 ) -> Iterator[Gap]:
     """`dispatched` has patterns for the kernels that the host launches only where they work."""
-    library = None
+    judge = None  # slow to make, and most libraries need none
     for target in targets:
-        for unit in units:
-            kind, code = offer(unit, target)
-            if kind != EXACT:
-                yield Gap(unit, target, kind, unit.kernels)
-            if not code or None in code:
-                continue
-            lacking: dict[str, str | None] = dict.fromkeys(unit.kernels - names_in(code))
-            lacking.update(item for image in code if image for item in image.empty.items())
-            found: dict[str | None, set[str]] = {}
-            for kernel in unit.kernels.intersection(lacking):
-                library = library or _Library(units)
-                if not any(fnmatch.fnmatchcase(names.family(kernel), p) for p in dispatched):
-                    verdict = library.kind(kernel, lacking[kernel], target)
-                    found.setdefault(verdict, set()).add(kernel)
-            yield from (Gap(unit, target, k, frozenset(own)) for k, own in found.items() if k)
+        for fatbin in fatbins:
+            fit, images = select(fatbin, target)
+            if fit is not Fit.EXACT:
+                yield Gap(fatbin, target, fit, fatbin.kernels)
+            faulty: dict[KernelFault, set[str]] = {}
+            for kernel, emptiness in _suspect_kernels(fatbin, images).items():
+                if _is_dispatched(kernel, dispatched):
+                    continue
+                judge = judge or _KernelJudge(fatbins)
+                if fault := judge.fault(kernel, emptiness, target):
+                    faulty.setdefault(fault, set()).add(kernel)
+            for fault, kernels in faulty.items():
+                yield Gap(fatbin, target, fault, frozenset(kernels))
 
 
-def together(units: Sequence[Unit], found: Sequence[Gap]) -> list[Gap]:
-    """The gaps of a library whose files have archs of their own: only the best offer counts."""
-    short: dict[str, list[str]] = {}
-    for gap in found:
-        short.setdefault(gap.target, []).extend([gap.kind] * (gap.kind in OFFERS))
-    best = {
-        t: max(kinds, key=OFFERS.index) for t, kinds in short.items() if len(kinds) == len(units)
-    }
-    return [gap for gap in found if gap.kind not in OFFERS or gap.kind == best.get(gap.target)]
+def for_mixed_archs(fatbins: Sequence[Fatbin], all_gaps: Sequence[Gap]) -> list[Gap]:
+    """The gaps that count where each file has archs of its own: only a target's best fit does."""
+    poor_fits: dict[str, list[Fit]] = {}
+    for gap in all_gaps:
+        if isinstance(gap.kind, Fit):
+            poor_fits.setdefault(gap.target, []).append(gap.kind)
+    best = {target: max(fits) for target, fits in poor_fits.items() if len(fits) == len(fatbins)}
+    return [
+        gap
+        for gap in all_gaps
+        if isinstance(gap.kind, KernelFault) or gap.kind is best.get(gap.target)
+    ]

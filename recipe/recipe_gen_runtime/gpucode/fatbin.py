@@ -1,5 +1,4 @@
-# but for compressed code, which takes lz4 or zstandard.
-"""Finds the GPU code in a library, without loading it.
+"""Reads the fatbin format, in which nvcc stores GPU code.
 
 nvcc puts one fatbin for each .cu file into the section .nv_fatbin. A fatbin is a header and then
 entries, one for each target. Relocatable code goes into __nv_relfatbin, and what the device linker
@@ -16,20 +15,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-WHOLE, RELOCATABLE = b".nv_fatbin", b"__nv_relfatbin"
+LINKED_SECTION = b".nv_fatbin"
+RELOCATABLE_SECTION = b"__nv_relfatbin"
 MAGIC = b"\x50\xed\x55\xba"
-_FATBIN = struct.Struct("<4s2xHQ")  # magic, header size, size of the entries
+ELF64_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
+
+# magic; the section table's offset, row size and length; the index of the section of names
+_ELF_HEADER = struct.Struct("<6s34xQ10xHHH")
+_ELF_SECTION = struct.Struct("<I20xQQ")  # name, offset, size
+_ELF_SECTION_NAME = struct.Struct("16s")
+
+_HEADER = struct.Struct("<4s2xHQ")  # magic, header size, size of the entries
 # kind, header size, payload size, compressed size, arch, flags
 _ENTRY = struct.Struct("<H2xIQI8xI8xQ")
 _UNPACKED_SIZE = struct.Struct("<56xQ")
-_ELF = struct.Struct("<6s34xQ10xHHH")  # magic; the section table's place, stride, length, names
-_SECTION = struct.Struct("<I20xQQ")  # name, offset, size
-_NAME = struct.Struct("16s")
-_KINDS = {1: "compute", 2: "sm"}  # PTX and machine code. No GPU runs the others, such as LTO's.
-_SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
-_ZLIB, _LZ4, _ZSTD, _SCRAMBLED = 1 << 12, 1 << 13, 1 << 15, 1 << 16
-MAX_IMAGE = 2**30  # bytes of one target's code
-_READING = threading.Lock()  # threads share a file, and Windows has no pread
+# By an entry's kind: PTX and machine code. No GPU runs the other kinds, such as LTO's.
+_TARGET_PREFIXES = {1: "compute", 2: "sm"}
+# An entry's flags
+_ZLIB = 1 << 12
+_LZ4 = 1 << 13
+_ZSTD = 1 << 15
+_SCRAMBLED = 1 << 16
+_ARCH_SPECIFIC = 1 << 20
+_FAMILY_SPECIFIC = 1 << 21
+
+_MAX_PADDING = 2**16  # zero bytes that the linker may put between fatbins
+_MAX_CODE_SIZE = 2**30  # bytes of one target's code
+_SEEK_LOCK = threading.Lock()  # threads share a file, and Windows has no pread
 
 
 class MissingDecompressorError(Exception):
@@ -48,72 +60,88 @@ class Entry(NamedTuple):
     unpacked_size: int
 
 
-def read(file: BinaryIO, layout: struct.Struct, at: int) -> tuple[Any, ...]:
+def unpack_at(file: BinaryIO, layout: struct.Struct, offset: int) -> tuple[Any, ...]:
     try:
-        file.seek(at)
+        file.seek(offset)
         return layout.unpack(file.read(layout.size))
     except (struct.error, OverflowError, OSError):
         raise ValueError("the file is truncated or damaged") from None
 
 
 def sections(file: BinaryIO) -> Iterator[tuple[bytes, tuple[int, int]]]:
-    """Each section's name, with where it starts and ends."""
-    magic, table, stride, count, names_index = read(file, _ELF, 0)
-    if magic.startswith(b"MZ"):  # only a recipe for Windows carries this reader
+    """The name of each section of an ELF or PE file, with its start and end."""
+    magic, table, row_size, count, names_index = unpack_at(file, _ELF_HEADER, 0)
+    if magic.startswith(b"MZ"):
+        # Only a recipe for Windows carries this reader.
         yield from importlib.import_module(".pe", __package__).sections(file)
         return
-    if magic != b"\x7fELF\x02\x01":
+    if magic != ELF64_MAGIC:
         raise ValueError("not a 64-bit little-endian ELF file")
-    names = read(file, _SECTION, table + names_index * stride)[1]
+    _, names_start, _ = unpack_at(file, _ELF_SECTION, table + names_index * row_size)
     for index in range(count):
-        name, start, size = read(file, _SECTION, table + index * stride)
-        yield read(file, _NAME, names + name)[0].partition(b"\0")[0], (start, start + size)
+        name_offset, start, size = unpack_at(file, _ELF_SECTION, table + index * row_size)
+        (name,) = unpack_at(file, _ELF_SECTION_NAME, names_start + name_offset)
+        yield name.partition(b"\0")[0], (start, start + size)
 
 
-def _entries(file: BinaryIO, at: int, end: int) -> Iterator[Entry]:
-    while at < end:
-        kind, header, payload, packed, arch, flags = read(file, _ENTRY, at)
-        if header < _ENTRY.size or at + header + payload > end or not 10 <= arch < 1000:
-            raise ValueError(f"damaged fatbin entry at byte {at}")
-        if kind in _KINDS:
-            suffix = next((letter for bit, letter in _SUFFIXES.items() if flags & bit), "")
-            is_packed = flags & (_LZ4 | _ZSTD)
-            size = min(packed, payload) if is_packed else payload
-            unpacked = read(file, _UNPACKED_SIZE, at)[0] if is_packed else size
-            yield Entry(f"{_KINDS[kind]}_{arch}{suffix}", at + header, size, flags, unpacked)
-        at += header + payload
+def _arch_suffix(flags: int) -> str:
+    if flags & _ARCH_SPECIFIC:
+        return "a"
+    if flags & _FAMILY_SPECIFIC:
+        return "f"
+    return ""
 
 
-def between(file: BinaryIO, at: int, end: int) -> Iterator[list[Entry]]:
-    """The fatbins in a stretch of a file. Raises ValueError if it is damaged."""
-    length, padding = os.fstat(file.fileno()).st_size, 0
-    while at < end:
-        magic, header, size = read(file, _FATBIN, at)
-        if not any(magic) and padding < 2**16:  # the linker's
-            at, padding = at + len(magic), padding + len(magic)
+def _entries(file: BinaryIO, offset: int, end: int) -> Iterator[Entry]:
+    while offset < end:
+        kind, header_size, size, packed_size, arch, flags = unpack_at(file, _ENTRY, offset)
+        start = offset + header_size
+        if header_size < _ENTRY.size or start + size > end or not 10 <= arch < 1000:
+            raise ValueError(f"damaged fatbin entry at byte {offset}")
+        if kind in _TARGET_PREFIXES:
+            target = f"{_TARGET_PREFIXES[kind]}_{arch}{_arch_suffix(flags)}"
+            if flags & (_LZ4 | _ZSTD):
+                (unpacked_size,) = unpack_at(file, _UNPACKED_SIZE, offset)
+                yield Entry(target, start, min(packed_size, size), flags, unpacked_size)
+            else:
+                yield Entry(target, start, size, flags, size)
+        offset = start + size
+
+
+def scan(file: BinaryIO, offset: int, end: int) -> Iterator[list[Entry]]:
+    """The entries of each fatbin in a stretch of a file. Raises ValueError if it is damaged."""
+    limit = min(end, os.fstat(file.fileno()).st_size)
+    padding = 0
+    while offset < end:
+        magic, header_size, size = unpack_at(file, _HEADER, offset)
+        if not any(magic) and padding < _MAX_PADDING:
+            offset += len(magic)
+            padding += len(magic)
             continue
-        if magic != MAGIC or header < _FATBIN.size or at + header + size > min(end, length):
-            raise ValueError(f"damaged fatbin at byte {at}")
-        yield list(_entries(file, at + header, at + header + size))
-        at, padding = at + header + size, 0
+        start = offset + header_size
+        if magic != MAGIC or header_size < _HEADER.size or start + size > limit:
+            raise ValueError(f"damaged fatbin at byte {offset}")
+        yield list(_entries(file, start, start + size))
+        offset = start + size
+        padding = 0
 
 
-def content(file: BinaryIO, entry: Entry) -> bytes | None:
+def read_code(file: BinaryIO, entry: Entry) -> bytes | None:
     """The cubin or PTX, or None if it is packed in a way that only the driver can read."""
-    if entry.flags & (_ZLIB | _SCRAMBLED) or entry.unpacked_size > MAX_IMAGE:
+    if entry.flags & (_ZLIB | _SCRAMBLED) or entry.unpacked_size > _MAX_CODE_SIZE:
         return None
-    with _READING:
+    with _SEEK_LOCK:
         file.seek(entry.start)
-        data, size = file.read(entry.size), entry.unpacked_size
+        data = file.read(entry.size)
     try:
         if entry.flags & _LZ4:
-            data = importlib.import_module("lz4.block").decompress(data, size)
+            data = importlib.import_module("lz4.block").decompress(data, entry.unpacked_size)
         elif entry.flags & _ZSTD:
-            unpacker = importlib.import_module("zstandard").ZstdDecompressor()
-            data = unpacker.stream_reader(data).read(size)
+            decompressor = importlib.import_module("zstandard").ZstdDecompressor()
+            data = decompressor.stream_reader(data).read(entry.unpacked_size)
     except ImportError:
         raise MissingDecompressorError("lz4" if entry.flags & _LZ4 else "zstandard") from None
-    except Exception as error:  # each library has its own
+    except Exception as error:  # each decompressor has exceptions of its own
         raise ValueError(f"damaged {entry.target} at byte {entry.start}: {error}") from None
     return data
 
@@ -121,6 +149,6 @@ def content(file: BinaryIO, entry: Entry) -> bytes | None:
 def fatbins(path: Path) -> list[set[str]]:
     """The targets of each fatbin. Relocatable ones count only until they are linked."""
     with path.open("rb") as file:
-        named = dict(sections(file))
-        span = named.get(WHOLE) or named.get(RELOCATABLE, (0, 0))
-        return [{entry.target for entry in entries} for entries in between(file, *span)]
+        spans = dict(sections(file))
+        start, end = spans.get(LINKED_SECTION) or spans.get(RELOCATABLE_SECTION, (0, 0))
+        return [{entry.target for entry in entries} for entries in scan(file, start, end)]

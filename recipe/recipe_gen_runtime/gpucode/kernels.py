@@ -2,178 +2,278 @@
 
 from __future__ import annotations
 
+import enum
 import re
 import struct
 import sys
 from typing import NamedTuple
 
-# What a kernel does in place of work. One with no parameters, or one that prints, may be meant so.
-RETURNS, TRAPS, IDLES, PRINTS = "only returns", "only traps", "does nothing", "only prints"
-_SMALL = 4096  # bytes of machine code or PTX. A larger kernel does work.
+_MAX_EMPTY_SIZE = 4096  # bytes of machine code or PTX. A larger kernel does work.
+_PTX_HEAD = 4096  # bytes that hold PTX's .version and .target
+_CUBIN_MAGIC = b"\x7fELF\x02"
+
+
+class Emptiness(enum.Enum):
+    """What a kernel does in place of work."""
+
+    RETURNS = enum.auto()
+    TRAPS = enum.auto()
+    # These two may well be what the author meant.
+    RETURNS_WITHOUT_PARAMETERS = enum.auto()
+    PRINTS = enum.auto()
 
 
 class Image(NamedTuple):
     """The code for one target."""
 
     kernels: frozenset[str]
-    empty: dict[str, str]  # what each does, of those that do no work
+    empty: dict[str, Emptiness]  # those of them that do no work
+
+    @property
+    def working(self) -> frozenset[str]:
+        return self.kernels.difference(self.empty)
 
 
-def _emptiness(traps: bool, calls: set[bytes], has_parameters: bool) -> str | None:
-    if calls - {b"vprintf", b"__assertfail"}:
+def _emptiness(traps: bool, callees: set[bytes], has_parameters: bool) -> Emptiness | None:
+    """For a kernel whose own instructions do no work."""
+    if callees - {b"vprintf", b"__assertfail"}:
         return None
-    if traps or b"__assertfail" in calls:
-        return TRAPS
-    return PRINTS if calls else RETURNS if has_parameters else IDLES
+    if traps or b"__assertfail" in callees:
+        return Emptiness.TRAPS
+    if callees:
+        return Emptiness.PRINTS
+    return Emptiness.RETURNS if has_parameters else Emptiness.RETURNS_WITHOUT_PARAMETERS
 
 
-_ENTRY = re.compile(rb"\.entry\s+([\w$%]+)")
-_BODY = re.compile(rb"([^{;]*)\{(.*?\b(?:ret|exit|trap);\s*)\n\}", re.DOTALL)
+# PTX
+
+_PTX_TARGET = re.compile(rb"(?m)^\s*\.target\s.*?\bsm_(\d{2,3}[af]?)\b")
+_PTX_ENTRY = re.compile(rb"\.entry\s+([\w$%]+)")
+_PTX_DEFINITION = re.compile(rb"([^{;]*)\{(.*?\b(?:ret|exit|trap);\s*)\n\}", re.DOTALL)
+_PTX_NOISE = re.compile(rb"//.*|\.loc\s.*|\[.*?\]")
 _PTX_INSTRUCTION = re.compile(rb"(?:^|[;{}:])\s*([@a-z][\w.]*)")
 _PTX_IDLE = re.compile(rb"(mov|cvta?|add|(ld|st)\.(param|local)|call|bar|ret|exit|trap)\b")
+_PTX_CALLEE = re.compile(rb"\bcall\S*\s+(?:\(\w+\),\s*)?([\w$%]+)")
 
 
-def _empty_ptx(text: bytes) -> str | None:
-    """From just after a kernel's name."""
-    if b"st.global" in text or not (match := _BODY.match(text)):
+def _ptx_emptiness(definition: bytes) -> Emptiness | None:
+    """`definition` starts just after the kernel's name."""
+    if b"st.global" in definition:
         return None
-    parameters, body = match[1], re.sub(rb"//.*|\.loc\s.*|\[.*?\]", b"", match[2])
+    match = _PTX_DEFINITION.match(definition)
+    if not match:
+        return None
+    parameters, body = match[1], _PTX_NOISE.sub(b"", match[2])
     instructions = _PTX_INSTRUCTION.findall(body)
     if not all(map(_PTX_IDLE.match, instructions)):
         return None
-    calls = set(re.findall(rb"\bcall\S*\s+(?:\(\w+\),\s*)?([\w$%]+)", body))
-    return _emptiness(b"trap" in instructions, calls, b".param" in parameters)
+    callees = set(_PTX_CALLEE.findall(body))
+    return _emptiness(b"trap" in instructions, callees, b".param" in parameters)
 
 
-def _ptx(text: bytes) -> Image:
-    kernels, empty = set(), {}
-    for match in _ENTRY.finditer(text):
-        kernels.add(name := sys.intern(match[1].decode()))
-        end = text.find(b"\n}", match.end(), match.end() + 2 * _SMALL)
-        if end > 0 and (kind := _empty_ptx(text[match.end() : end + 2])):
-            empty[name] = kind
+def _ptx_image(text: bytes) -> Image:
+    kernels = set()
+    empty = {}
+    for entry in _PTX_ENTRY.finditer(text):
+        name = sys.intern(entry[1].decode())
+        kernels.add(name)
+        end = text.find(b"\n}", entry.end(), entry.end() + 2 * _MAX_EMPTY_SIZE)
+        if end > 0 and (emptiness := _ptx_emptiness(text[entry.end() : end + 2])):
+            empty[name] = emptiness
     return Image(frozenset(kernels), empty)
 
 
-_HEADER = struct.Struct("<8xB31xQI8xH")  # ABI version, section table, flags, sections
-_SECTION = struct.Struct("<4xI16xQQII16x")  # type, offset, size, link, info
-_SYMBOL = struct.Struct("<I2xH8xQ")  # name, section, size
-_OTHER = 5  # where a symbol has the byte whose bit 4 marks a kernel
-_IS_KERNEL = bytes(byte >> 4 & 1 for byte in range(256))
-_SYMBOLS, _INFO, _COMPATIBILITY = 2, 0x70000000, 0x70000086  # types of sections
-_SPECIFIC, _EXTERNALS, _PARAMETERS = 0x09, 0x0F, 0x19  # their attributes
+# Machine code
 
 # From 7.0 on, an instruction has 16 bytes and its low 9 bits say which it is. Those below 0x140 are
-# arithmetic, and those from 0x180 on use memory.
+# arithmetic, and those from 0x180 on use memory. Bits 12 to 15 are its predicate.
+_OPCODE_MASK = 0x1FF
 _CALL, _BRANCH, _TRAP = 0x143, 0x147, 0x15C
-_STORES = {condition << 12 | 0x186 | form for condition in range(15) for form in (0x200, 0x800)}
-_NEVER, _BACKWARD = 0xF, 0x2  # a condition in the top bits; the sign of a jump
+_NEVER = 0xF  # the predicate that is always false
+_BACKWARD = 0x2  # the sign of a jump
+_STORES = {predicate << 12 | 0x186 | form for predicate in range(_NEVER) for form in (0x200, 0x800)}
 _IDLE = {
     *range(0x140),
     *(0x141, 0x145, _CALL, _BRANCH, 0x148, 0x14D, 0x14E, 0x155, 0x156, _TRAP),  # control
     *(0x182, 0x187, 0x192, 0x1AB, 0x1AC, 0x1C2, 0x1C3),  # constants, stack, fences, registers
 }
 # From 5.0 to 6.2 it has 8 bytes, every fourth is a control word, and the top 12 bits say which.
-_OLD_CALLS, _OLD_TRAP = {0xE20, 0xE22}, 0xE3A
+_OLD_CALLS = {0xE20, 0xE22}
+_OLD_TRAP = 0xE3A
 _OLD_IDLE = {*_OLD_CALLS, _OLD_TRAP, 0x010, 0x4C9, 0x50B, 0x5C9, 0xE24, 0xE27, 0xE30, 0xEF9}
 
 
-def _idle_code(code: bytes, arch: int) -> tuple[bool, bool] | None:
-    """Whether it traps and whether it calls, if it does nothing else."""
-    if arch < 50:
+class _IdleCode(NamedTuple):
+    """Machine code that does nothing, or only these."""
+
+    traps: bool
+    calls: bool
+
+
+def _idle_before_volta(code: bytes) -> _IdleCode | None:
+    words = memoryview(code).cast("H")
+    opcodes: set[int] = set()
+    for slot in (1, 2, 3):  # slot 0 of each group of four is the control word
+        opcodes.update(top_word >> 4 for top_word in words[slot * 4 + 3 :: 16])
+    if not opcodes <= _OLD_IDLE:
         return None
-    if arch < 70:
-        used = {
-            word >> 4 for at in (3, 2, 1) for word in memoryview(code).cast("H")[at * 4 + 3 :: 16]
-        }
-        return (_OLD_TRAP in used, bool(used & _OLD_CALLS)) if used <= _OLD_IDLE else None
+    return _IdleCode(traps=_OLD_TRAP in opcodes, calls=bool(opcodes & _OLD_CALLS))
+
+
+def _idle_since_volta(code: bytes) -> _IdleCode | None:
     if not _STORES.isdisjoint(memoryview(code).cast("H")[::8]):
-        return None  # nearly all end here, which is quicker
-    used, loops = set(), 0
-    for opcode, jump in struct.iter_unpack("<H8xB5x", code):
-        if opcode >> 12 != _NEVER:
-            used.add(opcode & 0x1FF)
-        loops += opcode & 0x1FF == _BRANCH and bool(jump & _BACKWARD)
+        return None  # nearly all kernels end here, which is quicker than the loop
+    opcodes = set()
+    loops = 0
+    for low_word, jump in struct.iter_unpack("<H8xB5x", code):
+        opcode = low_word & _OPCODE_MASK
+        if low_word >> 12 != _NEVER:
+            opcodes.add(opcode)
+        if opcode == _BRANCH and jump & _BACKWARD:
+            loops += 1
         # Every kernel ends in a jump to itself. Another loop is work: some are there to wait.
-        if loops > 1 or not used <= _IDLE:
+        if loops > 1 or not opcodes <= _IDLE:
             return None
-    return _TRAP in used, _CALL in used
+    return _IdleCode(traps=_TRAP in opcodes, calls=_CALL in opcodes)
+
+
+def _idle_code(code: bytes, arch: int) -> _IdleCode | None:
+    """None if the code does work, or is too old to be decoded."""
+    if arch >= 70:
+        return _idle_since_volta(code)
+    if arch >= 50:
+        return _idle_before_volta(code)
+    return None
+
+
+# Cubins
+
+_HEADER = struct.Struct("<8xB31xQI8xH")  # ABI version, section table, flags, number of sections
+_SECTION = struct.Struct("<4xI16xQQII16x")
+_SYMBOL = struct.Struct("<I2xH8xQ")  # name, section, size
+_ST_OTHER = 5  # where a symbol has the byte whose bit 4 marks a kernel
+_KERNEL_BIT = bytes(byte >> 4 & 1 for byte in range(256))  # a table for bytes.translate
+_SYMTAB, _NV_INFO, _NV_COMPAT = 2, 0x70000000, 0x70000086  # types of sections
+_ARCH_SPECIFIC, _EXTERNALS, _PARAMETERS = 0x09, 0x0F, 0x19  # attributes in the last two
+_SIZED_FORMAT = 4  # an attribute of another format has its value in place of a size
+
+
+class _Section(NamedTuple):
+    type: int
+    offset: int
+    size: int
+    link: int
+    info: int
 
 
 def _attributes(section: bytes) -> dict[int, bytes]:
-    found, at = {}, 0
-    while at < len(section):
-        form, attribute, value = struct.unpack_from("<BBH", section, at)
-        size = value if form == 4 else 0  # the other forms have their value in place of a size
-        found[attribute] = section[at + 4 : at + 4 + size] if size else section[at + 2 : at + 4]
-        at += 4 + size
-    return found
+    values = {}
+    offset = 0
+    while offset < len(section):
+        value_format, attribute, size = struct.unpack_from("<BBH", section, offset)
+        offset += 4
+        if value_format == _SIZED_FORMAT and size:
+            values[attribute] = section[offset : offset + size]
+            offset += size
+        else:
+            values[attribute] = section[offset - 2 : offset]
+    return values
+
+
+class _SymbolTable(NamedTuple):
+    rows: bytes
+    names: bytes
+
+    def row(self, index: int) -> tuple[int, int, int]:
+        return _SYMBOL.unpack_from(self.rows, index * _SYMBOL.size)
+
+    def name(self, index: int) -> bytes:
+        start, _, _ = self.row(index)
+        return self.names[start : self.names.index(0, start)]
+
+    def kernel_indexes(self) -> list[int]:
+        is_kernel = self.rows[_ST_OTHER :: _SYMBOL.size].translate(_KERNEL_BIT)
+        return [match.start() for match in re.finditer(b"\1", is_kernel)]
 
 
 class _Cubin:
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.abi, table, self.flags, count = _HEADER.unpack_from(data)
-        count = count or _SECTION.unpack_from(data, table)[2]  # if there are over 65,000
-        self.sections = list(_SECTION.iter_unpack(data[table : table + count * _SECTION.size]))
-        self.arch = int(self.flags >> 8 * (self.abi >= 8) & 0xFF)
+        abi_version, table, flags, count = _HEADER.unpack_from(data)
+        if not count:  # there are over 65,000, and the first section's size says how many
+            count = _Section(*_SECTION.unpack_from(data, table)).size
+        rows = _SECTION.iter_unpack(data[table : table + count * _SECTION.size])
+        self.sections = list(map(_Section._make, rows))
+        # Before CUDA 13, a flag marks code like sm_90a.
+        if abi_version >= 8:
+            self.arch, self.has_specific_flag = flags >> 8 & 0xFF, bool(flags & 0x8)
+        else:
+            self.arch, self.has_specific_flag = flags & 0xFF, bool(flags & 0x800)
 
-    def content(self, index: int) -> bytes:
-        _, start, size, _, _ = self.sections[index]
-        return self.data[start : start + size]
+    def _content(self, section: _Section) -> bytes:
+        return self.data[section.offset : section.offset + section.size]
 
-    def of_type(self, wanted: int) -> list[int]:
-        return [index for index, section in enumerate(self.sections) if section[0] == wanted]
+    def _sections_of(self, section_type: int) -> list[_Section]:
+        return [section for section in self.sections if section.type == section_type]
 
     def target(self) -> str:
-        notes = [_attributes(self.content(index)) for index in self.of_type(_COMPATIBILITY)]
-        is_flagged = self.flags & (0x8 if self.abi >= 8 else 0x800)  # before CUDA 13
-        is_specific = is_flagged or any(any(note.get(_SPECIFIC, b"")) for note in notes)
-        return f"sm_{self.arch}{'a' if is_specific else ''}"
+        is_specific = self.has_specific_flag
+        for section in self._sections_of(_NV_COMPAT):
+            if any(_attributes(self._content(section)).get(_ARCH_SPECIFIC, b"")):
+                is_specific = True
+        return f"sm_{self.arch}a" if is_specific else f"sm_{self.arch}"
+
+    def _emptiness(self, code: _Section, info: _Section, symbols: _SymbolTable) -> Emptiness | None:
+        idle = _idle_code(self._content(code), self.arch)
+        if idle is None:
+            return None
+        attributes = _attributes(self._content(info))
+        externals = set(map(symbols.name, memoryview(attributes.get(_EXTERNALS, b"")).cast("I")))
+        if idle.calls and not externals:
+            return None  # it calls a function in the cubin, which may do the work
+        callees = externals if idle.calls else set()
+        return _emptiness(idle.traps, callees, _PARAMETERS in attributes)
 
     def image(self) -> Image:
-        kernels, empty = set(), {}
-        for table in self.of_type(_SYMBOLS)[:1]:
-            symbols, names = self.content(table), self.content(self.sections[table][3])
-            marks = symbols[_OTHER :: _SYMBOL.size].translate(_IS_KERNEL)
-            infos = {self.sections[index][4]: index for index in self.of_type(_INFO)}
-
-            def name_of(index: int, symbols: bytes = symbols, names: bytes = names) -> bytes:
-                start = _SYMBOL.unpack_from(symbols, index * _SYMBOL.size)[0]
-                return names[start : names.index(0, start)]
-
-            for mark in re.finditer(b"\1", marks):
-                _, section, size = _SYMBOL.unpack_from(symbols, mark.start() * _SYMBOL.size)
-                if not section:
-                    continue  # it is only launched here
-                kernels.add(name := sys.intern(name_of(mark.start()).decode(errors="replace")))
-                is_small = size <= _SMALL and section in infos
-                if is_small and (idle := _idle_code(self.content(section), self.arch)):
-                    traps, does_call = idle
-                    about = _attributes(self.content(infos[section]))
-                    calls = set(map(name_of, memoryview(about.get(_EXTERNALS, b"")).cast("I")))
-                    calls = (calls or {b"a function of its own"}) if does_call else set()
-                    if kind := _emptiness(traps, calls, _PARAMETERS in about):
-                        empty[name] = kind
+        tables = self._sections_of(_SYMTAB)
+        if not tables:
+            return Image(frozenset(), {})
+        names = self.sections[tables[0].link]
+        symbols = _SymbolTable(self._content(tables[0]), self._content(names))
+        info_by_code = {section.info: section for section in self._sections_of(_NV_INFO)}
+        kernels = set()
+        empty = {}
+        for index in symbols.kernel_indexes():
+            _, code_index, size = symbols.row(index)
+            if not code_index:
+                continue  # it is launched here, and defined elsewhere
+            name = sys.intern(symbols.name(index).decode(errors="replace"))
+            kernels.add(name)
+            if size <= _MAX_EMPTY_SIZE and code_index in info_by_code:
+                code, info = self.sections[code_index], info_by_code[code_index]
+                if emptiness := self._emptiness(code, info, symbols):
+                    empty[name] = emptiness
         return Image(frozenset(kernels), empty)
 
 
 def image(code: bytes, is_ptx: bool) -> Image | None:
-    """None if it is in no form that is known here."""
+    """None if the code is in no form that is known here."""
     if is_ptx:
-        return _ptx(code) if b".version" in code[:_SMALL] else None
+        return _ptx_image(code) if b".version" in code[:_PTX_HEAD] else None
+    if not code.startswith(_CUBIN_MAGIC):
+        return None
     try:
-        return _Cubin(code).image() if code.startswith(b"\x7fELF\x02") else None
+        return _Cubin(code).image()
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):
         return None
 
 
 def target_of(code: bytes) -> str | None:
-    """Of a cubin or PTX that is in no fatbin."""
-    if code.startswith(b"\x7fELF\x02"):
+    """The target of a cubin or PTX that is in no fatbin."""
+    if code.startswith(_CUBIN_MAGIC):
         try:
             return _Cubin(code).target()
         except (struct.error, OverflowError):
             return None
-    named = re.search(rb"(?m)^\s*\.target\s.*?\bsm_(\d{2,3}[af]?)\b", code[:_SMALL])
-    return f"compute_{named[1].decode()}" if named else None
+    match = _PTX_TARGET.search(code[:_PTX_HEAD])
+    return f"compute_{match[1].decode()}" if match else None

@@ -1,1 +1,1 @@
-"""Proves, with no GPU and no compiler, that an installed package holds what its recipe promised."""
+"""Checks an installed package against its recipe, with no GPU and no compiler."""

@@ -13,6 +13,7 @@ from recipe_gen.feedstock.adopt.scripts import Line
 from recipe_gen.feedstock.adopt.testing import NVCC
 from recipe_gen.model import toolkits
 from recipe_gen.runtime import archs
+from recipe_gen.runtime.cmdline.flags import find_native_flags
 
 _ZIPPED = {
     "c_stdlib_version",
@@ -183,7 +184,8 @@ def _flags(line: Line) -> Iterator[Fault]:
     flags = re.search(r"\b(NVCC_(?:PRE|AP)PEND_FLAGS)=(.*)", line.text)
     if flags and flags[1] not in flags[2]:
         yield Fault("flags-replaced", line.file, line.at, flags[1])
-    if re.search(r"(-march|-mcpu|-arch|ARCHITECTURES|CUDAARCHS)=\W?native", line.text):
+    is_for_this_gpu = re.search(r"(-arch|ARCHITECTURES|CUDAARCHS)=\W?native", line.text)
+    if is_for_this_gpu or find_native_flags(re.sub(r"""["']""", "", line.text)):
         yield Fault("native", line.file, line.at)
 
 

@@ -291,3 +291,12 @@ def test_the_manuals_example_is_what_the_code_gives(cache):
     page = (ROOT / "docs/explanation/lean-headers.md").read_text(encoding="utf-8")
     before, after = re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)
     assert trim.trim(before, ORIGINS, cache, is_device=False).text == after
+
+
+def test_a_class_with_a_namespaces_name_hides_no_overload(lean):
+    header = """
+        namespace std { template <class> class function; }
+        namespace at::_ops { struct std {}; }
+        namespace at { void launch(std::function<void()>); void launch(std::function<void()>); }
+    """
+    assert "void launch" in lean(header, "auto start = at::launch;").text
