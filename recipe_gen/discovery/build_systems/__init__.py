@@ -6,5 +6,8 @@ To support another build system:
 2. Add it to the table in registry.py.
 3. Have the simulation call `build_tools.configure()` with its name, where a build would start it:
    from its Python build backend (simulation/backends.py), or as a program that setup.py runs
-   (simulation/build_tools.py).
+   (simulation/build_tools.py). That passes on only -D options, so widen it for any others.
+4. Name its program in sandbox/paths.py, so that the sandbox can read its installation.
+
+A project still needs a setup.py or a pyproject.toml, since the recipe builds it with pip.
 """

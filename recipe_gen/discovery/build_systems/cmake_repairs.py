@@ -143,7 +143,11 @@ class Repairs:
         return True
 
     def _skip_exports(self, commands: Sequence[Command]) -> bool:
-        """Exported targets are for use from C++, so these are skipped without a TODO."""
+        """Exported targets are for use from C++, so these are skipped without a TODO.
+
+        Returns whether any was skipped. `skipped_with_cuda` tells the later configure without
+        CUDA that a command also fails with CUDA, so its failure does not rule out a CPU variant.
+        """
         has_skipped = False
         for command in filter(_is_export, commands):
             file = self._toolchain.root / command.file

@@ -35,8 +35,8 @@ class BuildSystem:
     name: str  # of its program
     # Takes the call, the toolchain, and whether the machine has CUDA. It may raise Unavailable.
     configure: Callable[[ConfigureCall, "Toolchain", bool], ConfigureResult]
-    generators: tuple[str, ...]  # it cannot configure without one of these programs
-    backend: str  # the Python build backend that runs it, as `build-backend` spells it
+    generators: tuple[str, ...]  # if there are any, it needs one of these programs
+    backend: str | None  # the Python build backend that runs it, as `build-backend` spells it
     backend_table: str  # that backend's table under [tool] in pyproject.toml
     build_requirements: tuple[str, ...]  # conda packages
     gpu_query: re.Pattern[str]  # matches whatever in its scripts or options could query the GPU
@@ -83,7 +83,7 @@ class Toolchain:
             missing.append(system.name)
         if not find_nvcc(os.environ):
             missing.append("nvcc")
-        if not any(map(shutil.which, system.generators)):
+        if system.generators and not any(map(shutil.which, system.generators)):
             missing.append(system.generators[0])
         if missing:
             raise Unavailable(

@@ -46,6 +46,13 @@ class Report:
         return "\n".join(lines)
 
 
+def _has_unfused_loss(module: Module) -> bool:
+    """The fused loss needs deferred logits. If the output layer computes them, it falls back."""
+    if not head.expects_deferred_logits(module):
+        return False
+    return not head.defers_logits(head.output_layer(module))
+
+
 def _report(model: Module, reasons: dict[Module, str]) -> Report:
     replaced, left = {}, {}
     for name, module in model.named_modules():
@@ -55,9 +62,7 @@ def _report(model: Module, reasons: dict[Module, str]) -> Report:
                 left[name] = reasons[module]
         elif not swap.is_unchanged(module):
             left[name] = "it has changed since it was patched, or a child of it has a hook"
-        elif head.expects_deferred_logits(module) and not head.defers_logits(
-            head.output_layer(module)
-        ):
+        elif _has_unfused_loss(module):
             replaced[name] = "cross_entropy"
         elif head.is_patched_output_layer(module) and not head.defers_logits(module):
             left[name] = "it has a hook, or its weight is sharded or wrapped"
