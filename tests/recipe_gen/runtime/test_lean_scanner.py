@@ -300,3 +300,22 @@ def test_a_class_with_a_namespaces_name_hides_no_overload(lean):
         namespace at { void launch(std::function<void()>); void launch(std::function<void()>); }
     """
     assert "void launch" in lean(header, "auto start = at::launch;").text
+
+
+@pytest.mark.parametrize(
+    ("rival", "caller", "stays"),
+    [
+        ("int pick(const One& one);", "int f()", False),
+        ("int pick(...);", "int f()", True),
+        ("template <class T = int> int pick(Other other);", "int f()", True),
+        ("int pick(const One& one);", "template <class T> int f()", True),
+        ("int pick(const One& one);", "auto f = [](auto x) -> decltype(pick(x))", True),
+    ],
+)
+def test_an_overload_by_conversion_stays_unless_its_loss_is_an_error(lean, rival, caller, stays):
+    header = f"""
+        namespace at {{ struct One {{}}; struct List {{ List(One one); }}; struct Other; }}
+        namespace at {{ {rival} int pick(const List& list); }}
+    """
+    source = caller + " { return pick(at::One()); };"
+    assert ("int pick(const List" in lean(header, source).text) == stays

@@ -31,6 +31,10 @@ _RESULT_AND_FUNCTION = re.compile(r"\b(\w+)[\s&*>]+(\w+)\(")
 _POSIX_HEADER = re.compile(r'\n# \d+ "[^"]*/(?:unistd|sys/time|sys/stat)\.h"')
 _CONVERSION_TEMPLATE = re.compile(r"\btemplate\s*<[^;{}]*\boperator\s+[A-Za-z_]")
 _USING_DECLARATION = re.compile(r"using\s+(?:[\w:]*::)??(?P<namespace>\w*)::(?P<name>\w+)\s*;")
+_FUNCTION_HEAD = re.compile(r"[^=()]+\([^()]*\)\s*")  # of the simplest form, up to its body
+# Code with one of these may ask whether a call is valid, and go on without an error if it is not.
+_TESTS_CALLS = re.compile(r"\b(?:template|requires)\b|->\s*decltype")
+_ONE_PARAMETER = re.compile(r"\((?:[^(),<>]|<[^()]*>)*\)")
 _NEVER_USED = " "  # the name of no function
 
 
@@ -54,6 +58,19 @@ def _is_coincidence(user: Declaration, match: Declaration, is_called: bool) -> b
     )
 
 
+def _words_in_tested_calls(declarations: Sequence[Declaration]) -> set[str]:
+    """The project's words, but for those in plain functions, where an invalid call is an error."""
+    tested: set[str] = set()
+    for declaration in declarations:
+        if declaration.origin != PROJECT or declaration.kind in kinds.STRUCTURE:
+            continue
+        head, brace, _ = declaration.code.partition("{")
+        is_function = brace and _FUNCTION_HEAD.fullmatch(head)
+        if not is_function or _TESTS_CALLS.search(declaration.text):
+            tested.update(declaration.usage.uses.words.split())
+    return tested
+
+
 def _optional_by_name(index: Index) -> dict[str, list[int]]:
     by_name = {}
     for name, positions in index.by_name.items():
@@ -73,6 +90,7 @@ class _Search:
         self.index = index
         self.declarations = index.declarations
         self.project_words = project_words
+        self.tested_words = _words_in_tested_calls(self.declarations)
         self.keeps_python = keeps_python
         self.is_device = is_device
         self.late_classes = index.classes_defined_after_alias()
@@ -280,11 +298,28 @@ class _Search:
         return self._is_called_by_name(position) and self._can_convert_to(classes, candidate)
 
     def _is_called_by_name(self, position: int) -> bool:
+        if position in self.named_overloads:
+            return True
         candidate = self.declarations[position]
         name = candidate.names[0]
         is_named_by_project = name in self.project_words and name not in IMPLICITLY_CALLED
         is_function = candidate.kind in kinds.FUNCTIONS
-        return position in self.named_overloads or (is_function and is_named_by_project)
+        return is_function and is_named_by_project and self._could_be_missed_in_silence(candidate)
+
+    def _could_be_missed_in_silence(self, function: Declaration) -> bool:
+        """For an overload that a call could reach only through a converting constructor.
+
+        If it has one parameter, it can beat only a template or an overload that takes `...`.
+        With no such rival, a call that needs it fails to compile, and the retry keeps it.
+        """
+        name = function.names[0]
+        if name in self.tested_words or WITH_BRACES + name in self.called:
+            return True
+        parameters = function.code.partition(f"{name}(")[2]
+        if not _ONE_PARAMETER.match(f"({parameters}"):
+            return True
+        heads = [self.declarations[p].code.partition("{")[0] for p in self.index.by_name[name]]
+        return any("..." in head or "template" in words(head) for head in heads)
 
     def _can_convert_to(self, classes: Sequence[int], function: Declaration) -> bool:
         """Whether a call could make an argument of one of these classes without naming it."""
