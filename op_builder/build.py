@@ -56,6 +56,7 @@ def _libraries(
         "backend": wanted.backend,
         "toolkit": tools.gpu and f"{_TOOLKITS[wanted.backend]} {tools.gpu.version}",
         "archs": [str(arch) for arch in wanted.archs],
+        "has_hopper_kernels": plan.has_hopper_kernels(wanted, tools),
         "libraries": {
             name: {
                 "flags": [*plan.kernel_flags(name, wanted), plan.rounding(name, False)],

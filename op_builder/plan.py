@@ -2,10 +2,11 @@
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from op_builder.errors import BuildError
-from op_builder.sources import Source
+from op_builder.sources import HOPPER, Source
 from op_builder.target import Arch, Target
 from op_builder.toolchain import Python, Toolchain
 
@@ -39,6 +40,14 @@ def kernel_flags(backend: str, target: Target) -> tuple[str, ...]:
         return _CPU
     archs = dict.fromkeys(flag for arch in target.archs for flag in _arch_flags(arch))
     return "-std=c++17", "-O3", *archs
+
+
+def has_hopper_kernels(target: Target, tools: Toolchain) -> bool:
+    """They need clusters and early launches, as the library has them from CUDA 12.3 on."""
+    if tools.gpu is None or target.backend != "cuda":
+        return False
+    is_for_hopper = any(str(arch).startswith("9.0") for arch in target.archs)
+    return is_for_hopper and tuple(map(int, tools.gpu.version.split("."))) >= (12, 3)
 
 
 def rounding(backend: str, exact: bool) -> str:
@@ -96,11 +105,15 @@ def library_steps(
     if not is_cpu and tools.gpu:
         driver = (_nvcc if backend == "cuda" else _hipcc)(tools.gpu.compiler, target, tools)
         compiler, libraries = (*driver, "-Icsrc", *target.gpu_flags), list(tools.gpu.libraries)
+    kernels = []
+    if not is_cpu and has_hopper_kernels(target, tools):
+        only_hopper = replace(target, archs=(Arch(9, 0, "a", ptx=False),))
+        kernels.append(_compile(backend, HOPPER, *compiler, *kernel_flags(backend, only_hopper)))
+        compiler += ("-DDSOPS_HAS_HOPPER_KERNELS",)
     compiler += kernel_flags(backend, target)
-    kernels = (
-        _compile(backend, s.cpu if is_cpu else s.gpu, *compiler, rounding(backend, s.exact))
-        for s in sources
-    )
+    for source in sources:
+        file = source.cpu if is_cpu else source.gpu
+        kernels.append(_compile(backend, file, *compiler, rounding(backend, source.exact)))
     api = (_compile(backend, f"api/{name}.cpp", *cxx, *_GLUE) for name in ("args", "run"))
     objects = dict([*kernels, *api])
     # Every backend's library has the same names for its ops, and each must call its own.

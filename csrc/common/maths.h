@@ -92,4 +92,23 @@ DSOPS_FN u32 round_to_bf16(float x) {
   return x != x ? 0x7fc0u : (bits + 0x7fffu + ((bits >> 16) & 1)) >> 16;
 }
 
+// The same for fp16.
+DSOPS_FN u32 round_to_fp16(float x) {
+  const float size = magnitude(x);
+  const u32 bits = to_bits(size);
+  // Next to 0.5 a float's last bit is worth 2^-24, so this addition does the rounding.
+  const u32 subnormal = to_bits(size + 0.5f) - to_bits(0.5f);
+  const u32 normal = (bits - ((127 - 15) << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;
+  const u32 finite = size < 0x1p-14f ? subnormal : normal;
+  return (to_bits(x) >> 16 & 0x8000) | (x != x ? 0x7e00 : size >= 65520.f ? 0x7c00 : finite);
+}
+
+// The value of the fp16 in the low 16 bits.
+DSOPS_FN float fp16_value(u32 bits) {
+  const u32 sign = (bits & 0x8000) << 16, rest = bits & 0x7fff;
+  const u32 subnormal = to_bits(float(int(rest)) * 0x1p-24f);
+  const u32 rebiased = (rest << 13) + ((rest >= 0x7c00 ? 255 - 31 : 127 - 15) << 23);
+  return from_bits(sign | (rest < 0x400 ? subnormal : rebiased));
+}
+
 }  // namespace dsops

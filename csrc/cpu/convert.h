@@ -18,26 +18,11 @@ struct Avx512 : Avx2 {};
 
 inline float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
 
-inline float to_float(fp16 x) {
-  const u32 sign = u32(x.bits & 0x8000) << 16, rest = x.bits & 0x7fff;
-  const u32 subnormal = to_bits(float(int(rest)) * 0x1p-24f);
-  const u32 rebiased = (rest << 13) + ((rest >= 0x7c00 ? 255 - 31 : 127 - 15) << 23);
-  return from_bits(sign | (rest < 0x400 ? subnormal : rebiased));
-}
+inline float to_float(fp16 x) { return fp16_value(x.bits); }
 
 inline void from_float(float x, bf16& out) { out.bits = u16(round_to_bf16(x)); }
 
-inline void from_float(float x, fp16& out) {
-  const float size = magnitude(x);
-  const u32 bits = to_bits(size);
-  // Next to 0.5 a float's last bit is worth 2^-24, so this addition does the rounding.
-  const u32 subnormal = to_bits(size + 0.5f) - to_bits(0.5f);
-  const u32 normal = (bits - ((127 - 15) << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;
-  const u32 finite = size < 0x1p-14f ? subnormal : normal;
-  out.bits = u16((to_bits(x) >> 16 & 0x8000) | (x != x            ? 0x7e00
-                                                : size >= 65520.f ? 0x7c00
-                                                                  : finite));
-}
+inline void from_float(float x, fp16& out) { out.bits = u16(round_to_fp16(x)); }
 
 // Returns where the floats are: `buffer`, or `from` itself if that is fp32.
 template <class T>

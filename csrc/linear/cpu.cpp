@@ -15,6 +15,13 @@ static inline float code(u32 word, int j) {
 
 // Gives each word its group's entry. It may write a line further.
 static inline void spread(const float* of_group, i64 groups, i64 words_per_group, float* of_word) {
+  if (words_per_group == 4) {  // the default scheme's, for which whole lines would be wasteful
+#pragma omp simd
+    for (i64 group = 0; group < groups; ++group) {
+      for (int i = 0; i < 4; ++i) of_word[4 * group + i] = of_group[group];
+    }
+    return;
+  }
   for (i64 group = 0; group < groups; ++group) {
     const float entry = of_group[group];
     for (i64 done = 0; done < words_per_group; done += kLine) {
@@ -23,6 +30,13 @@ static inline void spread(const float* of_group, i64 groups, i64 words_per_group
       for (i64 i = 0; i < kLine; ++i) line[i] = entry;
     }
   }
+}
+
+template <class Isa>
+static const float* widen_scales(Isa isa, Scales from, float* buffer, i64 n) {
+  if (from.dtype == Scales::kFp16) return widen(isa, static_cast<fp16*>(from.data), buffer, n);
+  if (from.dtype == Scales::kBf16) return widen(isa, static_cast<bf16*>(from.data), buffer, n);
+  return static_cast<float*>(from.data);
 }
 
 // Each lane of a vector takes a word of codes. So x is dealt into planes, plane j holding what
@@ -45,9 +59,10 @@ static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y)
   }
   // Columns past the last whole word go one by one, as do all if a word can span two groups.
   const i64 whole_words = groups == 1 || layout.group_size % kPer == 0 ? words : 0;
-  for (i64 feature = task.begin; feature < task.end; ++feature) {
+  const i64 first = op.experts[row] * op.features + task.begin;
+  for (i64 feature = first; feature < first + task.end - task.begin; ++feature) {
     const u8* const data = op.data + feature * layout.bytes(width);
-    const float* const scales = op.scale + feature * groups;
+    const float* scales = widen_scales(isa, op.scale + feature * groups, task.buffer(5), groups);
     if (whole_words) spread(scales, groups, ceil_div(layout.group_size, kPer), scale);
     float total = sum(whole_words, [=](i64 w) {
       u32 word;
@@ -68,19 +83,21 @@ static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y)
     }
     if (op.offset)
       total += sum(groups, [&](i64 g) { return op.offset[feature * groups + g] * sums[g]; });
-    y[feature - task.begin] = total + float(rest);
+    y[feature - first] = total + float(rest);
   }
 }
 
 template <class T>
 void run(const Linear<T>& op, const Call& call) {
   const Layout& layout = op.layout;
-  const i64 room = std::max(layout.width + 16 * kLine, layout.rows);
-  parallel(call, {layout.rows, layout.width * op.rows, 5, room}, [&](auto isa, Task task) {
+  const i64 room = std::max(layout.width + 16 * kLine, op.features);
+  parallel(call, {op.features, layout.width * op.rows, 6, room}, [&](auto isa, Task task) {
     const i64 n = task.end - task.begin;
     float* const y = task.buffer(4);
     for (i64 row = 0; row < op.rows; ++row) {
-      if (layout.floating) {
+      if (op.experts[row] == kNoExpert) {
+        std::fill_n(y, n, 0.f);
+      } else if (layout.floating) {
         multiply<kFp8>(isa, op, row, task, y);
       } else if (layout.bits == 8) {
         multiply<kInt8>(isa, op, row, task, y);
@@ -91,7 +108,7 @@ void run(const Linear<T>& op, const Call& call) {
         const float* bias = widen_table<T>(isa, op.bias, task.begin, task.buffer(0), n);
         write(isa, y, y, n, [=](i64 i) { return y[i] + bias[i]; });
       }
-      narrow(isa, y, op.y + row * layout.rows + task.begin, n);
+      narrow(isa, y, op.y + row * op.features + task.begin, n);
     }
   });
 }

@@ -19,11 +19,25 @@ static i64 read_product(Args& args, T*& y) {
 
 DSOPS_EXPORT(linear, "x") {
   Linear<T> op{args.input<T>("x")};
-  const i64 features = read_product(args, op.y);
+  op.features = read_product(args, op.y);
   op.rows = args.rows();
-  op.bias = args.table("bias", features);
-  read_codes(args, op, features, true);
-  args.launch(op, op.rows == 0 || features == 0);
+  op.experts.count = 1;
+  op.bias = args.table("bias", op.features);
+  read_codes(args, op, op.features, true);
+  args.launch(op, op.rows == 0 || op.features == 0);
+}
+
+DSOPS_EXPORT(expert_linear, "x") {
+  Linear<T> op{args.input<T>("x")};
+  op.features = read_product(args, op.y);
+  op.rows = args.rows();
+  const dsops_view& data = *args.view("data", {DSOPS_INT8, DSOPS_UINT8});
+  if (data.ndim != 3 || data.shape[0] == 0 || data.shape[1] != op.features) {
+    refuse("data has another shape than [experts, y's features, bytes]");
+  }
+  op.experts = {static_cast<i64*>(args.dense("experts", {DSOPS_INT64}, op.rows)), data.shape[0]};
+  read_codes(args, op, op.experts.count * op.features, true);
+  args.launch(op, op.rows == 0 || op.features == 0);
 }
 
 DSOPS_EXPORT(gated_linear, "x") {

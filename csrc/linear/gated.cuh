@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
   for (int row = 0; row < kPlainRows; ++row) {
     if (row == threadIdx.x) of_gate = sums[2 * row], of_up = sums[2 * row + 1];
   }
-  if (!exists || threadIdx.x >= lesser<i64>(share.rows, kPlainRows)) return;
+  if (!exists || threadIdx.x >= share.rows) return;
   store_one(op.y + (share.first_row + threadIdx.x) * op.features + share.feature,
             op.gated(of_gate, of_up));
 }

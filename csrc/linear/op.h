@@ -1,5 +1,4 @@
-// y = x W^T + bias, where W is quantized. These kernels are for few rows of x: they decode W anew
-// for each row, or for each few.
+// y = x W^T + bias, where W is quantized. In a mixture of experts, each row of x has its own W.
 #pragma once
 
 #include "pointwise/activations.h"
@@ -7,15 +6,34 @@
 
 namespace dsops {
 
+constexpr int kNoExpert = -1;
+
+// Which weight each row of x is multiplied by. An ordinary layer has one expert, and no list.
+struct Experts {
+  const i64* of_row;
+  i64 count;
+
+  // A row with kNoExpert gets zeros.
+  DSOPS_FN i64 operator[](i64 row) const {
+    if (!of_row) return 0;
+    return u64(of_row[row]) < u64(count) ? of_row[row] : kNoExpert;
+  }
+
+  // With so few rows, neighbours seldom have the same expert, so each row is best taken alone.
+  DSOPS_FN bool are_scattered(i64 rows) const { return of_row && rows <= count; }
+};
+
 template <class T>
 struct Linear {
   Rows<T> x;
   const u8* data;
-  const float *scale, *offset;
-  Layout layout;  // of W, which has a row for each feature
-  Table bias;     // may be null
+  Scales scale;
+  const float* offset;
+  Layout layout;  // of W, which has a row for each feature of each expert
+  Table bias;     // may be null; experts have none
   T* y;
-  i64 rows;
+  i64 rows, features;
+  Experts experts;
 };
 
 template <class T>

@@ -11,23 +11,28 @@ constexpr int kPlainRows = 4, kPlainWarps = 4;
 
 // A warp's work. Neighbouring blocks have the same features, and find their weights in a cache.
 struct PlainShare {
-  i64 feature, first_row, rows;  // it takes at most kPlainRows of those
+  i64 feature, first_row, rows;
 
-  DSOPS_DEVICE PlainShare(i64 all_rows) {
-    const u32 row_blocks = u32(ceil_div(all_rows, kPlainRows));
+  DSOPS_DEVICE PlainShare(i64 all_rows, int most_rows = kPlainRows) {
+    const u32 row_blocks = u32(ceil_div(all_rows, most_rows));
     feature = i64(blockIdx.x / row_blocks) * kPlainWarps + threadIdx.y;
-    first_row = i64(blockIdx.x % row_blocks) * kPlainRows;
-    rows = all_rows - first_row;
+    first_row = i64(blockIdx.x % row_blocks) * most_rows;
+    rows = lesser<i64>(all_rows - first_row, most_rows);
   }
 };
+
+// A warp's rows share a weight.
+DSOPS_FN int plain_rows(const Experts& experts) { return experts.of_row ? 1 : kPlainRows; }
 
 template <class T, Fit F>
 __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
     plain_linear_kernel(const Linear<T> op) {
   vendor::wait_for_earlier_kernels();
-  const i64 width = op.layout.width, features = op.layout.rows;
-  const auto [feature, first_row, rows] = PlainShare(op.rows);
-  const i64 end = feature < features ? width : 0;
+  const i64 width = op.layout.width, features = op.features;
+  const auto [feature, first_row, rows] = PlainShare(op.rows, plain_rows(op.experts));
+  const i64 expert = op.experts[first_row];
+  const i64 start = (expert * features + feature) * width;
+  const i64 end = feature < features && expert != kNoExpert ? width : 0;
   const T* x[kPlainRows];
 #pragma unroll
   for (int row = 0; row < kPlainRows; ++row) x[row] = op.x[first_row + row];
@@ -36,7 +41,7 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
 #pragma unroll 1
   for (i64 column = threadIdx.x * kChunk; column < end; column += vendor::kWarp * kChunk) {
     const Span<F> span = leading<F>(width - column);
-    const Floats w = dequantized(op, feature * width + column, span);
+    const Floats w = dequantized(op, start + column, span);
 #pragma unroll
     for (int row = 0; row < kPlainRows; ++row) {
       if (row >= rows) break;

@@ -48,9 +48,11 @@ template <class T>
 struct TiledLinear {
   const T* x;
   const u8* data;
-  const float *scale, *offset;
+  Scales scale;
+  const float* offset;
   Table bias;
   T* y;
+  Experts experts;
   int rows, features, width, bytes, groups;  // the last three are of a feature
   int x_pitch, block_rows, row_blocks;
   u32 to_group;         // the high word of its product with a byte's index is that byte's group
@@ -64,14 +66,11 @@ struct TiledLinear {
 // With ScalesAfter, the codes are multiplied as they are, and each slab's sums are scaled. That
 // takes fewer instructions, but needs a slab to lie in one group, and no offset.
 template <class T, Format Q, int Tiles, bool ScalesAfter>
-DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
-  vendor::wait_for_earlier_kernels();
+DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op, int first_row, int rows, int expert) {
   constexpr int kLaneChunks = kLaneColumns<Q> / kChunk, kSlabChunks = 4 * kLaneChunks;
   const int lane = threadIdx.x % vendor::kWarp, slab = threadIdx.x / vendor::kWarp;
   const int slabs = blockDim.x / vendor::kWarp, block_features = blockDim.y * kWarpFeatures;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-  const int first_row = blockIdx.x % op.row_blocks * op.block_rows;
-  const int rows = lesser(op.block_rows, op.rows - first_row);
   // The last block moves back over its neighbour, so that all of its features exist.
   const int own_feature = blockIdx.x / op.row_blocks * block_features;
   const int first_feature = lesser(own_feature, op.features - block_features);
@@ -80,12 +79,15 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
   Raw<T>* const shared = static_cast<Raw<T>*>(vendor::shared_memory());
 
   // Past the end of a row, lanes repeat its last codes, and meet zeros in x.
-  const i64 feature = first_feature + threadIdx.y * kWarpFeatures + lane / 4;
+  const int expert_start = expert == kNoExpert ? 0 : expert * op.features;
+  const i64 feature = expert_start + first_feature + threadIdx.y * kWarpFeatures + lane / 4;
   const int scales_per_lane = ScalesAfter ? 1 : op.scales_per_lane;
   const bool shares_scales = scales_per_lane == 1;
   const u8* const data = vendor::kept(op.data + feature * op.bytes);
-  const float* const scale =
-      vendor::kept(op.scale + (feature + shares_scales * (lane % 4 * 8)) * op.groups);
+  const int first_scale = vendor::kept(int(feature + shares_scales * (lane % 4 * 8)) * op.groups);
+  const auto scale_index = [&](u32 byte) {
+    return first_scale + int(wide_product(byte, op.to_group) >> 32);
+  };
   const int own_codes = vendor::kept(4 * thread - 3 * lane),
             own_scales = vendor::kept(thread * scales_per_lane);
   u32 next_byte = slab * kSlabBytes + lane % 4 * 16;
@@ -94,17 +96,30 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
                        true);
   };
   const auto copy_scales = [&](Raw<T>* stage, u32 byte) {
-    const u32 group = wide_product(byte, op.to_group) >> 32;
-    const auto copy_entries = [&](int table, const float* from) {
+    // The least that can be copied is a word, so a scale of 16 bits comes with its neighbour.
+    const auto copy_words = [&](int table, const void* entries, int halves) {
       float* const to = reinterpret_cast<float*>(stage + table) + own_scales;
+      const float* const from = static_cast<const float*>(entries) + (scale_index(byte) >> halves);
       vendor::start_copy(to, from);
-#pragma unroll 1
-      for (int i = 1; i < scales_per_lane; ++i)
-        vendor::start_copy(to + i, from + 8 * i * op.groups);
+      if (shares_scales) return;
+#pragma unroll
+      for (int i = 1; i < 4; ++i) vendor::start_copy(to + i, from + i * (8 * op.groups >> halves));
     };
-    copy_entries(op.stage.scale, scale + group);
-    if (Q != kFp8 && !ScalesAfter && op.offset)
-      copy_entries(op.stage.offset, op.offset + (scale - op.scale) + group);
+    copy_words(op.stage.scale, op.scale.data, op.scale.dtype != Scales::kFp32);
+    if (Q != kFp8 && !ScalesAfter && op.offset) copy_words(op.stage.offset, op.offset, 0);
+  };
+  u32 used_byte = next_byte;
+  const auto next_scales = [&](const Raw<T>* stage) {
+    Raw<T> scales = stage[op.stage.scale + own_scales / 4];
+    const bool is_high_half = scale_index(lesser<u32>(used_byte, op.bytes - 16)) % 2;
+    used_byte += step_bytes;
+    if (op.scale.dtype == Scales::kFp32) return scales;
+#pragma unroll
+    for (u32& word : scales.word) {
+      const u16 half = u16(is_high_half ? word >> 16 : word);
+      word = to_bits(op.scale.dtype == Scales::kFp16 ? to_float(fp16{half}) : to_float(bf16{half}));
+    }
+    return scales;
   };
 
   // Each thread copies the same chunk of every few rows of x.
@@ -134,7 +149,7 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
   }
   float sums[Tiles][2][4] = {};
   const auto multiply = [&](const Raw<T>* stage, auto between_chunks) {
-    const Raw<T> scales = stage[op.stage.scale + own_scales / 4];
+    const Raw<T> scales = next_scales(stage);
     [[maybe_unused]] const Raw<T> offsets =
         Q != kFp8 && !ScalesAfter && op.offset ? stage[op.stage.offset + own_scales / 4] : Raw<T>{};
     float of_step[Tiles][2][4] = {};
@@ -230,7 +245,7 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op) {
     for (int s = 0; s < slabs; ++s) {
       sum += of_slab[(s * rows + row) * block_features + column - first_feature];
     }
-    store_one(op.y + i64(first_row + row) * op.features + column, sum);
+    store_one(op.y + i64(first_row + row) * op.features + column, expert == kNoExpert ? 0.f : sum);
   }
 }
 
@@ -241,7 +256,17 @@ template <class T, Format Q, int Tiles, bool ScalesAfter = false>
 __global__ void __launch_bounds__(kTileThreads, Tiles < 8 ? 2 : 1)
     tiled_linear_kernel(const TiledLinear<T> op) {
 #if defined(DSOPS_HAS_TENSOR_CORES)
-  multiply_in_tiles<T, Q, Tiles, ScalesAfter>(op);
+  vendor::wait_for_earlier_kernels();
+  int row = blockIdx.x % op.row_blocks * op.block_rows;
+  const int end = lesser(row + op.block_rows, op.rows);
+  while (row < end) {  // once for each run of rows with one expert
+    const int expert = int(op.experts[row]);
+    int run_end = op.experts.of_row ? row + 1 : end;
+    while (run_end < end && op.experts[run_end] == expert) ++run_end;
+    multiply_in_tiles<T, Q, Tiles, ScalesAfter>(op, row, run_end - row, expert);
+    row = run_end;
+    if (row < end) __syncthreads();  // before the sums in shared memory are overwritten
+  }
 #endif
 }
 

@@ -1,3 +1,5 @@
+#include <functional>
+
 #include "common/random.h"
 #include "cpu/parallel.h"
 #include "pointwise/activations.h"
@@ -113,6 +115,31 @@ void run(const Quantizer<T, P>& op, const Call& call) {
       }
     });
   }
+}
+
+// The search is large, so it is compiled once, and each dtype only supplies a function that widens.
+using WidenGroup = std::function<const float*(i64 index, const Group&, float* buffer)>;
+
+static void search(const Search<float>& op, const WidenGroup& widen_group, const Call& call) {
+  const Layout layout = op.layout;
+  const Work work{layout.groups(), kRanges * layout.group_size, 1, layout.group_size};
+  parallel(call, work, [&](auto, Task task) {
+    for (i64 index = task.begin; index < task.end; ++index) {
+      const Group group = layout.group(index);
+      const float* x = widen_group(index, group, task.buffer(0));
+      const float* importance =
+          op.importance.data ? layout.start(op.importance, index, group) : nullptr;
+      search_group(op, index, [=](i64 i) { return x[i]; }, importance);
+    }
+  });
+}
+
+template <class T>
+void run(const Search<T>& op, const Call& call) {
+  const auto widen_group = [&](i64 index, const Group& group, float* buffer) {
+    return widen(Baseline{}, op.layout.start(op.x, index, group), buffer, group.size);
+  };
+  search({{}, op.importance, op.data, op.scale, op.offset, op.layout}, widen_group, call);
 }
 
 template <class T>

@@ -9,18 +9,19 @@ namespace dsops::gpu {
 constexpr int kDequantizeThreads = 256;
 
 // A table's entry for the group of each element of the chunk at `index`.
-DSOPS_DEVICE Floats for_each_element(const Layout& layout, const float* table, i64 index,
+template <class Entries>
+DSOPS_DEVICE Floats for_each_element(const Layout& layout, Entries table, i64 index,
                                      Span<kPart> span) {
   const i64 row = index / layout.width, column = index - row * layout.width;
   const i64 group = column / layout.group_size;
-  table += row * layout.groups_per_row + group;
+  table = table + (row * layout.groups_per_row + group);
   // Where in this chunk the current row and group end.
   const auto capped = [](i64 distance) { return int(lesser<i64>(distance, kChunk)); };
   const int width = capped(layout.width), size = capped(layout.group_size);
   int row_end = capped(layout.width - column);
   int group_end = lesser(row_end, capped((group + 1) * layout.group_size - column));
 
-  Floats entries = filled(*table);
+  Floats entries = filled(table[0]);
   if (size == kChunk && (row_end == kChunk || row_end == group_end)) {  // one end at most
     const float next = span.has(group_end) ? table[1] : 0.f;
     for_chunk([&](int j) { entries[j] = j < group_end ? entries[j] : next; });
@@ -30,9 +31,9 @@ DSOPS_DEVICE Floats for_each_element(const Layout& layout, const float* table, i
     if (j == group_end) {
       row_end += j == row_end ? width : 0;
       group_end = lesser(row_end, j + size);
-      ++table;
+      table = table + 1;
     }
-    entries[j] = *table;
+    entries[j] = table[0];
   });
   return entries;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "quantize/codes.h"
+#include "quantize/search.h"
 
 namespace dsops {
 
@@ -9,6 +10,18 @@ DSOPS_EXPORT(quantize, "x") {
   op.seed = args.seed();
   op.is_dense = op.x.strides.are_dense(args.width());
   read_codes(args, op, args.rows(), true);
+  args.launch(op);
+}
+
+DSOPS_EXPORT(search_quantize, "x") {
+  Search<T> op{args.input<T>("x")};
+  if (const dsops_view* importance = args.view("importance", {DSOPS_FP32}, kOptional)) {
+    if (width_of(*importance) != args.width()) refuse("importance has other columns than x");
+    op.importance = {static_cast<const float*>(importance->data),
+                     broadcast("importance", *importance, args.first())};
+  }
+  read_codes(args, op, args.rows(), true);
+  if (op.layout.floating) refuse("format is fp8; expected int8 or int4");
   args.launch(op);
 }
 

@@ -2,6 +2,7 @@
 #include "quantize/dequantize.cuh"
 #include "quantize/exports.h"
 #include "quantize/kernels.cuh"
+#include "quantize/search.cuh"
 
 namespace dsops {
 using namespace gpu;
@@ -32,6 +33,11 @@ void run(const Quantizer<T, P>& op, const Call& call) {
     }
   }
   launch(quantize_kernel<T, P, AnyGroup>, groups(kAnyGroupHeld), op, call);
+}
+
+template <class T>
+void run(const Search<T>& op, const Call& call) {
+  launch(search_kernel<T>, {ceil_div(op.layout.groups(), kSearchThreads), dim3(kSearchThreads)}, op, call);
 }
 
 template <class T>

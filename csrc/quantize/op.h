@@ -4,6 +4,7 @@
 
 #include "common/rows.h"
 #include "quantize/fp8.h"
+#include "quantize/scales.h"
 
 namespace dsops {
 
@@ -82,7 +83,8 @@ using AddRmsNormQuantize = Quantizer<T, kAddRmsNorm>;
 template <class T>
 struct Dequantize {
   const u8* data;
-  const float *scale, *offset;
+  Scales scale;
+  const float* offset;
   T* x;
   Layout layout;
 };

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import json
+import os
 from pathlib import Path
 from types import ModuleType
 
@@ -37,6 +38,7 @@ class BuildRecord:
     backend: str
     toolkit: str | None
     archs: tuple[str, ...]
+    has_hopper_kernels: bool
     libraries: dict[str, Library]  # by backend
 
 
@@ -51,7 +53,8 @@ def build_record() -> BuildRecord:
         backend: Library(tuple(library["flags"]), library["quantizer"])
         for backend, library in stored["libraries"].items()
     }
-    return BuildRecord(stored["backend"], stored["toolkit"], tuple(stored["archs"]), libraries)
+    archs, has_hopper_kernels = tuple(stored["archs"]), stored["has_hopper_kernels"]
+    return BuildRecord(stored["backend"], stored["toolkit"], archs, has_hopper_kernels, libraries)
 
 
 def import_shim(backend: str) -> ModuleType:
@@ -60,6 +63,14 @@ def import_shim(backend: str) -> ModuleType:
         return importlib.import_module(f"dsops._{backend}")
     except ImportError as error:
         raise RuntimeError(f"dsops._{backend} does not load ({error}). Reinstall dsops.") from error
+
+
+@functools.cache
+def uses_hopper_kernels(gpu: int) -> bool:
+    """Whether libdsops, which decides in the same way, will use them on this GPU."""
+    if not build_record().has_hopper_kernels or os.environ.get("DSOPS_PORTABLE_KERNELS") == "1":
+        return False
+    return gpu_arch(gpu) == "9.0"
 
 
 def gpu_arch(index: int) -> str:

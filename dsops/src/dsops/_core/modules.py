@@ -1,5 +1,6 @@
 """Questions about a torch module that both `patch` and `quantize_model` ask."""
 
+import re
 from typing import Any
 
 from torch.nn import Module
@@ -39,3 +40,16 @@ def unpatched_class(module: Module) -> type:
     if "_dsops_replacement" in vars(module_class):
         return module_class.__bases__[0]
     return module_class
+
+
+def replace_class(module: Module, new_class: type) -> None:
+    """Gives a module another class in place of its unpatched one. If it was patched, it stays so."""
+    patch_again = vars(type(module)).get("_dsops_patch_again")
+    module.__class__ = new_class
+    if patch_again:
+        patch_again(module)
+
+
+def name_pattern(name: str) -> str:
+    """A module's or a weight's name, with * for its numbers."""
+    return re.sub(r"\b\d+\b", "*", name)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsops._core import autocast
+from dsops._core import autocast, install
 from dsops._core.declare import (
     Call,
     Gradient,
@@ -31,20 +31,22 @@ from dsops._quant.quantize import (
 )
 from dsops._quant.tensor import QuantizedTensor
 
+_MAX_ROWS_ON_HOPPER = 2**20
+
 
 def _weight_shape(call: Call) -> Sequence[int]:
     return (*call.data.shape[:1], call.x.shape[-1])
 
 
-def _check_width(call: Call) -> None:
+def check_width(call: Call) -> None:
     if call.x.shape[-1] != call.width:
         shape = list(call.x.shape)
         raise ValueError(f"x has shape {shape}; expected {call.width} columns, as q has")
     check_quantized_inputs(call, call.width)
 
 
-def _can_use_tensor_cores(call: Call) -> bool:
-    features, width = call.data.shape[0], call.width
+def can_use_tensor_cores(call: Call, features: int) -> bool:
+    width = call.width
     codes_per_load = 32 if call.format == "int4" else 16
     return (
         call.x.dtype != torch.float32
@@ -55,9 +57,21 @@ def _can_use_tensor_cores(call: Call) -> bool:
     )
 
 
+def _can_use_hopper_kernel(call: Call, features: int) -> bool:
+    return (
+        install.uses_hopper_kernels(call.x.get_device())
+        and call.width % 32 == 0
+        and min(call.group_size, call.width) % 32 == 0
+        and features % 2 == 0
+    )
+
+
 def _max_rows_for_kernel(call: Call) -> int:
     """The kernel decodes the weight again for every few rows. Past this many, once is cheaper."""
-    return 128 if _can_use_tensor_cores(call) else 4
+    features = call.data.shape[0]
+    if not can_use_tensor_cores(call, features):
+        return 4
+    return _MAX_ROWS_ON_HOPPER if _can_use_hopper_kernel(call, features) else 128
 
 
 def _features_per_chunk(x: Tensor, width: int) -> int:
@@ -138,7 +152,7 @@ _linear_op: Callable[..., Tensor] = define(
         ),
         outputs=[Output("y", lambda call: (*call.x.shape[:-1], call.data.shape[0]))],
         gradient=Gradient(_save, _gradients),
-        check=_check_width,
+        check=check_width,
         composite=_unless_kernel_suits,
     )
 )

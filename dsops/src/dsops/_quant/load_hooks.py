@@ -1,14 +1,13 @@
 """Makes `load_state_dict` leave a quantized model ready to run."""
 
 from collections import defaultdict
-from collections.abc import Collection
 from typing import Any
 
 from torch.nn import Module, Parameter
 
 from dsops._quant import pretrained
-from dsops._quant.layer import QuantizedLinear
 from dsops._quant.layer_choice import wide_weight
+from dsops._quant.module import QuantizedModule, stored_name
 from dsops._quant.quantize import dequantize
 from dsops._quant.state_dict import LAYOUT_SUFFIX, pop_weight
 
@@ -33,14 +32,14 @@ def _tie_stored_parameters(model: Module, state: dict[str, Any], prefix: str) ->
                 state[key] = shared
 
 
-def _stored_layers(model: Module, state: dict[str, Any], prefix: str) -> dict[str, QuantizedLinear]:
+def _stored_layers(model: Module, state: dict[str, Any], prefix: str) -> dict[str, QuantizedModule]:
     """The quantized layers that have a weight in the state dict, by its key."""
     layers = {}
-    for name, module in model.named_modules():
-        if isinstance(module, QuantizedLinear):
-            for key in (f"{prefix}{name}.weight.data", f"{prefix}{name}.weight"):
-                if key in state:
-                    layers[key] = module
+    for module_name, module in model.named_modules():
+        if isinstance(module, QuantizedModule):
+            for name, layout in module._layouts.items():
+                key = f"{prefix}{module_name}.{stored_name(name, layout.is_transposed)}"
+                layers |= dict.fromkeys(state.keys() & {key, f"{key}.data"}, module)
     return layers
 
 
@@ -75,7 +74,8 @@ def _add_once(module: Module, hook: Any) -> None:
     module._register_load_state_dict_pre_hook(hook, with_module=True)
 
 
-def install(model: Module, left_for_training: Collection[str] = ()) -> None:
+def install(model: Module) -> None:
     _add_once(model, prepare_model)
-    for name in left_for_training:
-        _add_once(model.get_submodule(name), dequantize_stored_weight)
+    for layer in model.modules():
+        if wide_weight(layer) is not None:
+            _add_once(layer, dequantize_stored_weight)

@@ -1,5 +1,6 @@
 """Reads and completes the transformers models inside a module."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.nn import Module
 
 from dsops._quant.live_objects import instances_of
+from dsops._quant.module import QuantizedModule
 
 
 def _pretrained_model_class() -> type[Module] | None:
@@ -33,6 +35,45 @@ def outermost_model(module: Module) -> Module:
     constructed = [model for model in instances_of(model_class) if "_modules" in vars(model)]
     enclosing = [model for model in constructed if module in model.modules()]
     return max(enclosing, key=lambda model: len(list(model.modules())), default=module)
+
+
+def token_model(module: Module) -> Any:
+    """The outermost transformers model in this module that takes tokens, or None."""
+    return next((m for m in models_in(module) if m.main_input_name == "input_ids"), None)
+
+
+def forward_options(module: Module) -> dict[str, Any]:
+    """A block is run twice on each input, so it must not add to a cache."""
+    models = models_in(module)
+    if not models:
+        return {}
+    parameters = inspect.signature(module.forward).parameters
+    passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    has_cache = "use_cache" in inspect.signature(models[0].forward).parameters
+    return {"use_cache": False} if "use_cache" in parameters or (passes_on and has_cache) else {}
+
+
+def random_inputs(model: Any, count: int = 4, length: int = 128) -> dict[str, Any]:
+    """Keywords for a token model, which are the same each time.
+
+    As in text, a token's frequency falls with its number. A sequence starts as the model expects.
+    """
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if positions > 0:
+        length = min(length, max(positions - 2, 1))  # some models count from 2
+    vocabulary = len(model.get_input_embeddings().weight)
+    generator = torch.Generator().manual_seed(0)
+    exponents = torch.rand(count, length, generator=generator, dtype=torch.float32, device="cpu")
+    commonest = min(vocabulary, 256)  # the first tokens are mostly single bytes, so are not favoured
+    ids = (commonest * ((1 + vocabulary / commonest) ** exponents - 1)).long().clamp(0, vocabulary - 1)
+    first_token = getattr(config, "bos_token_id", None)
+    if isinstance(first_token, int) and 0 <= first_token < vocabulary:
+        ids[:, 0] = first_token
+    inputs = {"input_ids": ids, **forward_options(model)}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    return inputs
 
 
 def _was_loaded(parameter: Any) -> bool:
@@ -90,6 +131,6 @@ def compute_meta_buffers(module: Module, device: torch.device) -> None:
             innermost_model[layer] = model
     for layer, model in innermost_model.items():
         has_loaded_weights = not all(parameter.is_meta for parameter in layer.parameters())
-        # The initializer would overwrite loaded weights, and does not know QuantizedLinear.
-        if not has_loaded_weights and not isinstance(layer, torch.nn.Linear):
+        # The initializer would overwrite loaded weights, and does not know quantized ones.
+        if not has_loaded_weights and not isinstance(layer, torch.nn.Linear | QuantizedModule):
             _initialize_meta_buffers(layer, model, device)

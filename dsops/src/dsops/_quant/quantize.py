@@ -1,7 +1,8 @@
 """Group-wise quantization, alone and fused with the op that produces its input."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,6 @@ from dsops._core.declare import (
 )
 from dsops._core.launch import DTYPES, ceil_div, new_seed, row_count
 from dsops._core.registry import define
-from dsops._quant.search import improve
 from dsops._quant.tensor import FORMATS, QuantizedTensor
 
 _FORMAT_NAMES = tuple(FORMATS)
@@ -30,6 +30,10 @@ LAYOUT_OPTIONS = (
     Option("format", "str", to_number=_FORMAT_NAMES.index),
     Option("group_size", "SymInt", to_number=lambda size: min(size, 2**62)),
 )
+
+
+def _fp32(call: Call) -> Collection[torch.dtype]:
+    return (torch.float32,)
 
 
 def _data_shape(wide_shape: ShapeRule) -> ShapeRule:
@@ -60,18 +64,26 @@ def quantized_inputs(wide_shape: ShapeRule) -> tuple[Input, Input, Input]:
     scale = Input(
         "scale",
         shape=_scale_shape(wide_shape),
-        dtypes=lambda call: (torch.float32,),
+        dtypes=lambda call: DTYPES,
         layout="dense",
         label="q.scale",
     )
-    offset = scale._replace(name="offset", optional=True, label="q.offset")
+    offset = scale._replace(name="offset", dtypes=_fp32, optional=True, label="q.offset")
     return data, scale, offset
+
+
+def as_quantized_tensor(q: Any) -> QuantizedTensor:
+    """A quantized module's weight will do too."""
+    if isinstance(q, QuantizedTensor):
+        return q
+    if not hasattr(q, "as_quantized_tensor"):
+        raise TypeError(f"q must be the result of dsops.quantize, not {type(q).__name__}")
+    return q.as_quantized_tensor()  # type: ignore[no-any-return]
 
 
 def quantized_arguments(q: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor | None, str, int]:
     """The values for `quantized_inputs` and LAYOUT_OPTIONS."""
-    if not isinstance(q, QuantizedTensor):
-        raise TypeError(f"q must be the result of dsops.quantize, not {type(q).__name__}")
+    q = as_quantized_tensor(q)
     checks.choice("q.format", q.format, _FORMAT_NAMES)
     if torch.is_grad_enabled():
         checks.no_gradient({"q.scale": q.scale, "q.offset": q.offset})
@@ -101,6 +113,14 @@ def _check_quantize(call: Call) -> None:
     _check_output_groups(call)
 
 
+def _check_search(call: Call) -> None:
+    if call.format == "fp8":
+        raise ValueError("search is True, which needs int8 or int4")
+    if call.scale_dtype not in DTYPES:
+        raise TypeError(f"scale_dtype is {call.scale_dtype}; expected {checks.list_dtypes(DTYPES)}")
+    _check_output_groups(call)
+
+
 def _check_dequantize(call: Call) -> None:
     if call.dtype not in DTYPES:
         raise TypeError(f"q.dtype is {call.dtype}; expected {checks.list_dtypes(DTYPES)}")
@@ -122,6 +142,20 @@ _quantize_op = define(
         ),
         outputs=(_DATA, _SCALE, _OFFSET),
         check=_check_quantize,
+    )
+)
+_search_op = define(
+    Op(
+        "search_quantize",
+        arguments=(
+            float_input("x"),
+            Input("importance", shape=None, dtypes=_fp32, optional=True, layout="broadcast"),
+            *LAYOUT_OPTIONS,
+            Option("symmetric", "bool", to_number=None),
+            Option("scale_dtype", "ScalarType", to_number=None),
+        ),
+        outputs=(_DATA, _SCALE._replace(dtype=lambda call: call.scale_dtype), _OFFSET),
+        check=_check_search,
     )
 )
 _swiglu_quantize_op = define(
@@ -162,6 +196,21 @@ dequantize_op: Callable[..., Tensor] = define(
 )
 
 
+def search_quantize(
+    x: Tensor,
+    importance: Tensor | None,
+    format: str,
+    group_size: int,
+    symmetric: bool,
+    scale_dtype: torch.dtype,
+) -> QuantizedTensor:
+    """`importance`, which broadcasts to x, says what an error in each element counts."""
+    data, scale, offset = _search_op(x, importance, format, group_size, symmetric, scale_dtype)
+    if symmetric:
+        offset = None
+    return QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
+
+
 def quantize(
     x: Tensor,
     format: str = "int8",
@@ -170,26 +219,36 @@ def quantize(
     stochastic: bool = False,
     *,
     search: bool = False,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> QuantizedTensor:
     """Quantizes each `group_size` elements along the last dimension to "int8", "int4" or "fp8".
 
     A row's last group may be short. Stochastic rounding is unbiased and follows torch.manual_seed.
-    `search` tries several ranges for each group of integers, which is slow and suits weights.
+    `search` tries several ranges for each group of integers, which is slower and suits weights.
+    It can also store the scales in 16 bits.
     """
-    if search and (stochastic or format == "fp8"):
-        raise ValueError("search is True, which needs int8 or int4, rounded to nearest")
+    if search and stochastic:
+        raise ValueError("search is True, which rounds to nearest; leave out stochastic")
+    if not search and scale_dtype != torch.float32:
+        raise ValueError(f"scale_dtype is {scale_dtype}, which needs search=True")
     checks.tensor("x", x, DTYPES)
     checks.no_gradient({"x": x})
     checks.choice("format", format, _FORMAT_NAMES)
     group_size = checks.integer("group_size", group_size)
+    if search:
+        return search_quantize(x, None, format, group_size, bool(symmetric), scale_dtype)
     seed = new_seed(x) if stochastic else None
     data, scale, offset = _quantize_op(x, format, group_size, bool(symmetric), seed)
     if symmetric:
         offset = None
-    q = QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
-    if search:
-        improve(q, x)
-    return q
+    return QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
+
+
+def quantize_reproducibly(x: Tensor, format: str, group_size: int) -> QuantizedTensor:
+    """With stochastic rounding whose noise is always the same, and leaves torch's generator alone."""
+    seed = torch.zeros(1, dtype=torch.int64, device=x.device)
+    data, scale, _ = _quantize_op(x, format, group_size, True, seed)
+    return QuantizedTensor(data, scale, None, format, group_size, x.shape, x.dtype)
 
 
 def swiglu_quantize(

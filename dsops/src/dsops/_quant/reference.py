@@ -104,7 +104,7 @@ def dequantize(q: QuantizedTensor) -> Tensor:
         positive = functional.pad(_fp8_values(codes.device), (0, 1), value=math.nan)
         codes = torch.cat([positive, -positive])[codes.long()]
     group = torch.arange(width, device=codes.device).div(q.group_size, rounding_mode="floor")
-    x = codes.float() * q.scale[..., group]
+    x = codes.float() * q.scale[..., group].float()
     if q.offset is not None:
         x = x + q.offset[..., group]
     return x.to(q.dtype)
@@ -112,6 +112,12 @@ def dequantize(q: QuantizedTensor) -> Tensor:
 
 def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, dequantize(q.float()).to(x.dtype), bias)
+
+
+def expert_linear(x: Tensor, q: QuantizedTensor, experts: Tensor) -> Tensor:
+    weights = dequantize(q.float()).to(x.dtype)
+    is_chosen = experts[:, None] == torch.arange(len(weights), device=x.device)
+    return (torch.einsum("rc,efc->ref", x, weights) * is_chosen[..., None]).sum(1)
 
 
 def swiglu_quantize(gate: Tensor, up: Tensor, *options: Any) -> QuantizedTensor:

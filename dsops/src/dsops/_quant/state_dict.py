@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from dsops._core.launch import DTYPES
-from dsops._quant.tensor import FORMATS, QuantizedTensor
+from dsops._quant.tensor import FORMATS, READABLE_VERSIONS, QuantizedTensor, stored_version
 
-_VERSION = 1
 # The key with this suffix holds as int64 the version, the format, the dtype, whether there is an
 # offset, the group size and the shape. Formats and dtypes are stored by their position.
 LAYOUT_SUFFIX = ".dsops_layout"
@@ -20,7 +19,7 @@ _DTYPE_ORDER = tuple(DTYPES)
 def _flat_entries(name: str, q: QuantizedTensor) -> dict[str, Tensor]:
     entries = {f"{name}.{field}": part.contiguous() for field, part in q._parts().items()}
     layout = [
-        _VERSION,
+        stored_version(q),
         _FORMAT_ORDER.index(q.format),
         _DTYPE_ORDER.index(q.dtype),
         q.offset is not None,
@@ -59,7 +58,7 @@ def _pop_quantized_tensor(state: dict[str, Any], name: str) -> QuantizedTensor:
         )
     version, format_index, dtype_index, has_offset, group_size, *shape = layout.tolist()
     is_known = 0 <= format_index < len(_FORMAT_ORDER) and 0 <= dtype_index < len(_DTYPE_ORDER)
-    if version != _VERSION or not is_known:
+    if version not in READABLE_VERSIONS or not is_known:
         raise ValueError(
             f"state has {name!r} in a version or format that this dsops cannot read. Upgrade dsops."
         )

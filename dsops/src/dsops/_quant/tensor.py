@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils import _pytree
 
 from dsops._core.checks import list_dtypes
-from dsops._core.launch import DTYPES
+from dsops._core.launch import DTYPES, ceil_div
 
-_STORED_VERSION = 1
+# Version 2 added scales of 16 bits.
+READABLE_VERSIONS = (1, 2)
 
 
 class Format(NamedTuple):
@@ -91,6 +93,14 @@ class QuantizedTensor:
     def clone(self) -> "QuantizedTensor":
         return self._map_parts(Tensor.clone)
 
+    def _on_meta_with(self, group_size: int, scale_dtype: torch.dtype) -> "QuantizedTensor":
+        """The shapes and dtypes that it would have with these scales, on the meta device."""
+        groups = (*self.shape[:-1], ceil_div(self.shape[-1], max(group_size, 1)))
+        data = torch.empty_like(self.data, device="meta")
+        scale = data.new_empty(groups, dtype=scale_dtype)
+        offset = None if self.offset is None else scale.float()
+        return QuantizedTensor(data, scale, offset, self.format, group_size, self.shape, self.dtype)
+
     def copy_(self, source: "QuantizedTensor") -> "QuantizedTensor":
         """Takes the codes of one that has the same shape and was quantized in the same way."""
         check_same_layout(source, self)
@@ -119,15 +129,20 @@ class QuantizedTensor:
         return NotImplemented
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _STORED_VERSION, **vars(self)}
+        return {"version": stored_version(self), **vars(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != _STORED_VERSION:
+        if state.get("version") not in READABLE_VERSIONS:
             raise ValueError(
                 f"this quantized tensor is stored in version {state.get('version')}, and this "
-                f"dsops reads version {_STORED_VERSION}. Upgrade dsops."
+                f"dsops reads up to version {READABLE_VERSIONS[-1]}. Upgrade dsops."
             )
         vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
+
+
+def stored_version(q: QuantizedTensor) -> int:
+    """The oldest version that can hold it, so that as many releases as possible can read it."""
+    return 1 if q.scale.dtype == torch.float32 else 2
 
 
 def _describe_layout(q: QuantizedTensor) -> str:
@@ -149,6 +164,23 @@ def check_same_layout(source: QuantizedTensor, expected: QuantizedTensor) -> Non
                 f"source.{name} is {part.dtype} {list(part.shape)}; "
                 f"expected {expected_part.dtype} {list(expected_part.shape)}"
             )
+
+
+def pack_codes(codes: Tensor, format: str) -> Tensor:
+    """`data`, from integer codes with one for each element."""
+    codes = codes.to(torch.int8)
+    if format == "int8":
+        return codes.contiguous()
+    nibbles = functional.pad(codes, (0, codes.shape[-1] % 2)).view(torch.uint8) & 15
+    return (nibbles[..., ::2] | (nibbles[..., 1::2] << 4)).contiguous()
+
+
+def unpack_codes(q: QuantizedTensor) -> Tensor:
+    """The codes of an int8 or int4 tensor, as int8 in its shape."""
+    if q.format == "int8":
+        return q.data
+    nibbles = torch.stack([q.data & 15, q.data >> 4], -1).flatten(-2)[..., : q.shape[-1]]
+    return (nibbles ^ 8).view(torch.int8) - 8  # extends the sign
 
 
 def _keeping_last_dim(index: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -13,13 +13,15 @@ from dsops._quant.tensor import QuantizedTensor
 
 
 def _keys_and_layouts(path: str) -> tuple[list[str], dict[str, Tensor]]:
+    """Also gives a tensor with no elements for each scale, for its dtype."""
     if path.endswith(".safetensors"):
         file: Any = safe_open(path, framework="pt")  # type: ignore[no-untyped-call]
-        keys, read = list(file.keys()), file.get_tensor
+        keys, read, read_part = list(file.keys()), file.get_tensor, file.get_slice
     else:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        keys, read = list(state), state.get
-    return keys, {key: read(key) for key in keys if key.endswith(LAYOUT_SUFFIX)}
+        keys, read, read_part = list(state), state.get, state.get
+    scales = {key: read_part(key)[:0] for key in keys if key.endswith(".scale") and key.removesuffix(".scale") + ".data" in keys}
+    return keys, scales | {key: read(key) for key in keys if key.endswith(LAYOUT_SUFFIX)}
 
 
 def quantized_weights(paths: Iterable[str]) -> dict[str, QuantizedTensor]:
@@ -43,5 +45,6 @@ def quantized_weights(paths: Iterable[str]) -> dict[str, QuantizedTensor]:
     for name, q in state.items():
         if isinstance(q, QuantizedTensor):
             wide = torch.empty(q.shape, dtype=q.dtype, device="meta")
-            weights[name] = quantize(wide, q.format, q.group_size, symmetric=q.offset is None)
+            empty = quantize(wide, q.format, q.group_size, symmetric=q.offset is None)
+            weights[name] = empty._on_meta_with(q.group_size, q.scale.dtype)
     return weights

@@ -63,7 +63,7 @@ class _Placeholder(Module):
         del self.weight, self.expected
         layer: Any = self
         layer.__class__ = QuantizedLinear
-        layer._set_weight(q)
+        layer.set_weight("weight", q)
 
 
 def _key_translator(model: Any) -> Callable[[str], str]:

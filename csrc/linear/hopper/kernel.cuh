@@ -1,0 +1,57 @@
+// The product on Hopper, for any number of rows, from the codes as they are stored.
+//
+// wgmma takes its first operand from registers, so the weights play that part: each lane decodes
+// the codes that it is to hold, and the kernel computes y transposed. The rows of x are wgmma's
+// n, which can be as small as 8, so one design serves decoding and long prompts.
+//
+// A block has three kinds of warp, which meet only at the barriers of a ring of stages:
+// - one starts the tensor copies of codes and x (load.cuh);
+// - three convert the scales (load.cuh);
+// - eight decode and multiply (multiply.cuh). They decode one batch of columns while the last is being multiplied.
+//
+// If there are enough tiles, each block stays and takes several, and loads the next while it writes
+// one. Otherwise a cluster splits each tile's width, and adds the parts in a fixed order.
+#pragma once
+
+#include "linear/hopper/op.h"
+#if defined(DSOPS_DEVICE_PASS)
+#include "linear/hopper/load.cuh"
+#include "linear/hopper/multiply.cuh"
+#endif
+
+namespace dsops::hopper {
+
+template <class T, class S>
+__global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce)
+    hopper_linear_kernel(const __grid_constant__ Product<T> op) {
+#if defined(DSOPS_DEVICE_PASS)
+  extern __shared__ __align__(1024) u8 stages[];
+  const Ring<S> ring{stages, vendor::shared_address(stages + op.stages * S::kStageBytes), op.stages};
+  const int warp = __shfl_sync(0xffffffffu, threadIdx.x / vendor::kWarp, 0);
+  if (threadIdx.x == 0) {
+    for (Ring<S> each = ring; each.parity == 0; each.advance()) {
+      init_barrier(each.is_full(), 2);  // the copies, and the factors
+      init_barrier(each.is_free(), kMultiplyingWarps);
+    }
+    show_barriers_to_copies();
+  }
+  if (threadIdx.x == kMultiplyingThreads) prefetch_first_codes<S>(op);
+  __syncthreads();
+  vendor::wait_for_earlier_kernels();
+  if (op.knob & 1) vendor::let_next_kernel_start();
+
+  if (warp < kMultiplyingWarps) {
+    if constexpr (S::kIsLarge) grow_registers<224>();
+    multiply_and_write<T>(op, ring);
+  } else {
+    if constexpr (S::kIsLarge) shrink_registers<56>();
+    if (warp == kMultiplyingWarps) {
+      copy_codes_and_x(op, ring);
+    } else {
+      fill_factors(op, ring, warp - kMultiplyingWarps - 1);
+    }
+  }
+#endif
+}
+
+}  // namespace dsops::hopper

@@ -1,0 +1,117 @@
+// The warps that fill the stages.
+#pragma once
+
+#include "gpu/chunk.cuh"
+#include "linear/hopper/decode.cuh"
+#include "linear/hopper/schedule.cuh"
+
+namespace dsops::hopper {
+
+// An earlier kernel may still be writing the codes, but fetching them into L2 is safe even so.
+template <class S, class T>
+DSOPS_DEVICE void prefetch_first_codes(const Product<T>& op) {
+  prefetch_map(op.x);
+  prefetch_map(op.codes);
+  const Place place = place_of(op, vendor::cluster_index());
+  if (op.experts.of_row || place.chunk > 0) return;
+  const Steps steps(op.steps);
+  for (int step = steps.begin; step < lesser(steps.begin + (op.knob >> 1), steps.end); ++step) {
+    prefetch_box(op.codes, step * S::kFeatureBytes, place.feature_tile * S::kFeatures);
+  }
+}
+
+template <class S, class T>
+DSOPS_DEVICE void copy_codes_and_x(const Product<T>& op, Ring<S> ring) {
+  const Steps steps(op.steps);
+  for_each_tile<S>(op, [&](const Tile& tile) {
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
+      ring.wait_until_free();
+      if (threadIdx.x % vendor::kWarp == 0) {
+        const u32 stage = vendor::shared_address(ring.stage());
+        arrive_expecting(ring.is_full(), S::kFactorsAt);
+        copy_box(stage + S::kCodesAt, op.codes, step * S::kFeatureBytes, tile.first_weight_row,
+                 ring.is_full());
+#pragma unroll
+        for (int box = 0; box < S::kBoxes; ++box) {
+          copy_box(stage + box * S::kBoxBytes, op.x, step * S::kColumns + box * kBoxColumns,
+                   tile.first_row, ring.is_full());
+        }
+      }
+      __syncwarp();
+    }
+  });
+}
+
+// A lane's share of one step's scales or offsets: one block of columns, in every few features.
+template <class S>
+struct LaneEntries {
+  static constexpr int kFeaturesApart = vendor::kWarp / S::kBlocks;
+  static constexpr int kCount = S::kFeatures / kFeaturesApart;
+  u32 first, apart, last;  // indices in the whole table; features past the end repeat the last
+  u32 bits[kCount];
+
+  template <class Entry>
+  DSOPS_DEVICE void load(const void* table) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const u32 index = lesser(first + i * apart, last);
+      bits[i] = load_with_neighbours(static_cast<const Entry*>(table) + index);
+    }
+  }
+
+  // Calls store(i, bits), with the entry's distance from the lane's first in the stage.
+  template <class Store>
+  DSOPS_DEVICE void each(Store store) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) store(i * kFeaturesApart, bits[i]);
+  }
+};
+
+// Whatever the scales' dtype and the group size, the stage gets a scale and an offset in T for each
+// block. The warps take the steps in turn, so several steps' loads are under way at once. That needs
+// at least as many stages as warps, or one could mistake an earlier phase of a barrier for its own.
+template <class S, class T>
+DSOPS_DEVICE void fill_factors(const Product<T>& op, Ring<S> ring, int steps_to_skip) {
+  constexpr float kUnit = decoding(T{}, S::kFormat).unit;
+  const auto in_t = [](float x) { return gpu::pack<T>({{x, 0.f}}).word[0]; };
+  const int lane = threadIdx.x % vendor::kWarp;
+  const int block = lane % S::kBlocks, feature = lane / S::kBlocks;
+  const Steps steps(op.steps);
+  for_each_tile<S>(op, [&](const Tile& tile) {
+    const int last_weight_row = tile.first_weight_row - tile.first_feature + op.features - 1;
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
+      if (steps_to_skip-- > 0) continue;
+      steps_to_skip = kScaleWarps - 1;
+
+      // Blocks past the end of a row repeat its last group, and meet zeros in x.
+      const u32 group =
+          lesser<u32>(wide_product(2 * (step * S::kBlocks + block), op.to_group) >> 32, op.groups - 1);
+      LaneEntries<S> entries{(tile.first_weight_row + feature) * op.groups + group,
+                             u32(LaneEntries<S>::kFeaturesApart * op.groups),
+                             last_weight_row * op.groups + group};
+      if (op.scale.dtype == Scales::kFp32) {
+        entries.template load<u32>(op.scale.data);
+      } else {
+        entries.template load<u16>(op.scale.data);
+      }
+      ring.wait_until_free();
+      u32* const factors =
+          reinterpret_cast<u32*>(ring.stage() + S::kFactorsAt) + block * S::kFactorPitch + feature;
+      if (op.scale.dtype == Scales::kFp16) {
+        entries.each([&](int i, u32 bits) { factors[i] = in_t(gpu::to_float(fp16{u16(bits)}) * kUnit); });
+      } else {
+        const int shift = op.scale.dtype == Scales::kBf16 ? 16 : 0;
+        entries.each([&](int i, u32 bits) { factors[i] = in_t(from_bits(bits << shift) * kUnit); });
+      }
+      if (S::kFormat != kFp8 && op.offset) {
+        entries.template load<u32>(op.offset);
+        entries.each([&](int i, u32 bits) { factors[i] |= in_t(from_bits(bits)) << 16; });
+      }
+      arrive(ring.is_full());
+    }
+  });
+}
+
+}  // namespace dsops::hopper

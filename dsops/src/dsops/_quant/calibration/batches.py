@@ -1,0 +1,68 @@
+"""Turns what a user passes as `calibration` into calls of the model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from dsops._quant import pretrained
+
+_PER_TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
+_EXPECTED = "expected tensors of inputs, or dicts of them as a tokenizer gives"
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def moved(value: Any, device: Any) -> Any:
+    """A dict inside the arguments stays the same object, as blocks may pass state through it."""
+    if isinstance(value, Arguments):
+        kwargs = {name: moved(item, device) for name, item in value.kwargs.items()}
+        return Arguments(moved(value.args, device), kwargs)
+    if type(value) in (tuple, list):
+        return type(value)(moved(item, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _without_padding(batch: dict[str, Any]) -> list[dict[str, Any]]:
+    """Padding is no sample of what a model reads, so each padded sequence is taken alone."""
+    mask = batch.get("attention_mask")
+    if mask is None or mask.dim() != 2 or batch.keys() - _PER_TOKEN_INPUTS or mask.all():
+        return [batch]
+    return [
+        {name: tensor[row, is_real][None] for name, tensor in batch.items()}
+        for row, is_real in enumerate(mask.bool())
+        if is_real.any()
+    ]
+
+
+def _calls_for(model: Module, batch: Any) -> list[Arguments]:
+    language_model = pretrained.token_model(model)
+    options = pretrained.forward_options(model)
+    if isinstance(batch, Tensor):
+        is_one_sequence = language_model is not None and batch.dim() == 1
+        return [Arguments((batch[None] if is_one_sequence else batch,), options)]
+    if isinstance(batch, Mapping):
+        if isinstance(batch.get("input_ids"), list):
+            raise TypeError("calibration has lists of tokens. Give the tokenizer return_tensors='pt'.")
+        inputs = dict(batch)
+        if language_model is not None and not language_model.config.is_encoder_decoder:
+            inputs.pop("labels", None)
+        return [Arguments((), options | part) for part in _without_padding(inputs)]
+    if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor):
+        return [Arguments(tuple(batch), options)]
+    raise TypeError(f"calibration has a {type(batch).__name__}; {_EXPECTED}")
+
+
+def as_calls(model: Module, calibration: Any) -> list[Arguments]:
+    if isinstance(calibration, Tensor | Mapping):
+        calibration = [calibration]
+    if not isinstance(calibration, Iterable):
+        raise TypeError(f"calibration is a {type(calibration).__name__}; {_EXPECTED}")
+    calls = [call for batch in calibration for call in _calls_for(model, batch)]
+    if not calls:
+        raise ValueError("calibration has no batches")
+    return calls
