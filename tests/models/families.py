@@ -78,6 +78,32 @@ def assert_same(ours, theirs, tolerance=2e-4):
         assert (got - expected).float().norm() <= tolerance * expected.float().norm()
 
 
+def assert_as_close_to_float64(model, twin, batch):
+    """In the loss, logits and gradients of training, and in the logits of decoding."""
+    wide = copy.deepcopy(twin).double()
+    wide.config._experts_implementation = "eager"  # grouped_mm has no float64
+
+    def everything(model):
+        with torch.no_grad():  # the last tokens again, one by one from a cache
+            tokens, mask, cache, steps = batch["input_ids"], batch["attention_mask"], None, []
+            for start, end in ((0, 21), (21, 22), (22, 23), (23, 24)):
+                output = model(
+                    tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache
+                )
+                cache = output.past_key_values
+                steps.append(output.logits[:, -1])
+        return *results(model, batch), torch.stack(steps)
+
+    exact = everything(wide)
+    ours, theirs = (
+        [((got - e).norm() / e.norm()).item() for got, e in zip(everything(m), exact, strict=True)]
+        for m in (model, twin)
+    )
+    # The loss is one number, whose error can be small by chance. The logits' bounds it.
+    assert ours[0] <= max(theirs[0], theirs[1] / 4, 3e-7)
+    assert all(a <= 1.25 * b for a, b in zip(ours[1:], theirs[1:], strict=True)), (ours, theirs)
+
+
 def record_launches(monkeypatch):
     """A list that collects the names of the ops that reach a kernel."""
     names, real_make_plan = [], plans.make_plan

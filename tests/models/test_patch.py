@@ -7,7 +7,16 @@ import peft
 import pytest
 import torch
 import transformers
-from families import FAMILIES, assert_same, batch_of, model_of, pair, record_launches, results
+from families import (
+    FAMILIES,
+    assert_as_close_to_float64,
+    assert_same,
+    batch_of,
+    model_of,
+    pair,
+    record_launches,
+    results,
+)
 from torch import nn
 
 import dsops
@@ -45,28 +54,7 @@ def test_the_report_is_what_runs(family, device, launched):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_as_close_to_float64_as_unpatched(family, dtype, device):
-    (model, twin), batch = pair(family, device, dtype), batch_of(device)
-    wide = copy.deepcopy(twin).double()
-
-    def everything(model):
-        with torch.no_grad():  # the last tokens again, one by one from a cache
-            tokens, mask, cache, steps = batch["input_ids"], batch["attention_mask"], None, []
-            for start, end in ((0, 21), (21, 22), (22, 23), (23, 24)):
-                output = model(
-                    tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache
-                )
-                cache = output.past_key_values
-                steps.append(output.logits[:, -1])
-        return *results(model, batch), torch.stack(steps)
-
-    exact = everything(wide)
-    ours, theirs = (
-        [((got - e).norm() / e.norm()).item() for got, e in zip(everything(m), exact, strict=True)]
-        for m in (model, twin)
-    )
-    # The loss is one number, whose error can be small by chance. The logits' bounds it.
-    assert ours[0] <= max(theirs[0], theirs[1] / 4, 3e-7)
-    assert all(a <= 1.25 * b for a, b in zip(ours[1:], theirs[1:], strict=True)), (ours, theirs)
+    assert_as_close_to_float64(*pair(family, device, dtype), batch_of(device))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "gpt2"])
@@ -84,8 +72,8 @@ def test_generation(family, options, device):
 @pytest.mark.parametrize(
     "family",
     [
-        *("cohere", "granite", "olmo", "olmo2", "stablelm", "starcoder2", "gpt_neox", "phi"),
-        *("glm", "helium", "smollm3", "nemotron", "ernie4_5", "mixtral", "exaone4", "opt"),
+        *("granite", "olmo", "stablelm", "starcoder2", "gpt_neox", "phi"),
+        *("smollm3", "nemotron", "exaone4", "opt"),
     ],
 )
 def test_other_families_stay_right(family):

@@ -19,6 +19,7 @@ SCALED = {
     "granite": {"logits_scaling": 3.0},
     "cohere": {"logit_scale": 0.3},
     "phi": {},  # a bias
+    "xglm": {"dropout": 0.0, "attention_dropout": 0.0, "ffn_dim": 96},  # passes pad_token_id
 }
 
 

@@ -47,7 +47,8 @@ def _is_per_token(shape: Sequence[int], batch: int, seq: int) -> bool:
     return len(shape) == 2 and (shape[0] == batch or shape[0] == 1) and shape[1] == seq
 
 
-def _check_tables(call: Call, columns_per_angle: int) -> None:
+def _check_tables(call: Call) -> None:
+    columns_per_angle = 1 if call.per_column else 2
     batch, seq, width = _batch_seq_width(call.first, call)
     if call.positions is None:
         has_right_rows = _is_per_token(call.cos.shape[:-1], batch, seq)
@@ -67,7 +68,7 @@ def _check_tables(call: Call, columns_per_angle: int) -> None:
 
 def _check_rotary(call: Call) -> None:
     _check_four_dims("x", call.x, call)
-    _check_tables(call, columns_per_angle=2)
+    _check_tables(call)
 
 
 def _check_rotary_qk(call: Call) -> None:
@@ -75,7 +76,7 @@ def _check_rotary_qk(call: Call) -> None:
     _check_four_dims("k", call.k, call)
     if _batch_seq_width(call.k, call) != _batch_seq_width(call.q, call):
         raise ValueError(f"k has shape {list(call.k.shape)}; expected q's, but for the heads")
-    _check_tables(call, columns_per_angle=1 if call.per_column else 2)
+    _check_tables(call)
 
 
 def _dims_shared_by_tokens(token_shape: Sequence[int], call: Call) -> Mapping[int, int]:
@@ -109,6 +110,7 @@ _ANGLES = (
         default="None",
     ),
     Option("heads_first", "bool", default="False"),
+    Option("per_column", "bool", default="False"),
 )
 
 
@@ -133,7 +135,9 @@ def _table_gradients(
     x: Tensor, dy: Tensor, cos: Tensor, positions: Tensor | None, constants: Sequence[Any]
 ) -> tuple[Tensor, Tensor]:
     """dcos and dsin, in fp32. Learned angles are rare, so these have no kernel."""
-    interleaved, sign, heads_first = constants[:3]
+    interleaved, sign, heads_first, per_column = constants
+    if per_column:
+        raise NotImplementedError("dsops has no gradient for a transformers model's cos and sin")
     heads_dim = 1 if heads_first else 2
     u, v = _split_pairs(x, cos.shape[-1], interleaved)
     du, dv = _split_pairs(dy, cos.shape[-1], interleaved)
@@ -160,8 +164,8 @@ def _rotary_gradients(
     tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
 ) -> Gradients:
     cos, sin, positions = tensors[:3]
-    interleaved, sign, heads_first = constants
-    dx = _rotary_op(dy, cos, sin, interleaved, -sign, positions, heads_first)
+    interleaved, sign, heads_first, per_column = constants
+    dx = _rotary_op(dy, cos, sin, interleaved, -sign, positions, heads_first, per_column)
     if not (needs_grad[1] or needs_grad[2]):
         return (dx,)
     (x,) = tensors[3:]
@@ -183,8 +187,6 @@ def _rotary_qk_gradients(
     )
     if not (needs_grad[2] or needs_grad[3]):
         return dq, dk
-    if per_column:
-        raise NotImplementedError("dsops has no gradient for a transformers model's cos and sin")
     q, k = tensors[3:]
     dcos_from_q, dsin_from_q = _table_gradients(q, dq_out, cos, positions, constants)
     dcos_from_k, dsin_from_k = _table_gradients(k, dk_out, cos, positions, constants)
@@ -208,7 +210,6 @@ _rotary_qk_op: Callable[..., tuple[Tensor, Tensor]] = define(
             float_input("q"),
             Input("k", shape=None, shared_dims=lambda call: {0: 0, 1: 1, 2: 2}),
             *_ANGLES,
-            Option("per_column", "bool", default="False"),
         ),
         outputs=(Output("q_out"), Output("k_out", lambda call: call.k.shape)),
         gradient=Gradient(_saver(input_count=2), _rotary_qk_gradients),
@@ -232,7 +233,7 @@ def rotary(
     `positions`, [seq] or [batch, seq], picks each token's row of cos and sin; one beyond them gives
     NaN. With `heads_first`, x is [batch, heads, seq, dim].
     """
-    return _rotary_op(x, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first))
+    return _rotary_op(x, cos, sin, bool(interleaved), 1.0, positions, bool(heads_first), False)
 
 
 def rotary_qk(
@@ -250,8 +251,19 @@ def rotary_qk(
     )
 
 
-def rotary_per_column(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool
-) -> tuple[Tensor, Tensor]:
-    """`rotary_qk` with the tables of transformers, which have an entry for each rotated column."""
-    return _rotary_qk_op(q, k, cos, sin, False, 1.0, None, heads_first, True)
+def rotate_each(
+    tensors: Sequence[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    heads_first: bool,
+    per_column: bool,
+) -> Sequence[Tensor]:
+    """`rotary` of one tensor, or `rotary_qk` of two.
+
+    With `per_column` the tables have an entry for each rotated column, as most in transformers do.
+    """
+    angles = (cos, sin, interleaved, 1.0, None, heads_first, per_column)
+    if len(tensors) == 1:
+        return (_rotary_op(*tensors, *angles),)
+    return _rotary_qk_op(*tensors, *angles)

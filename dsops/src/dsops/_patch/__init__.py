@@ -86,7 +86,7 @@ def _restore_where_possible(model: Module) -> None:
 
 
 def patch(model: Module) -> Report:
-    """Replaces, in place, the norms, MLPs, rotary embeddings and loss that dsops can compute.
+    """Replaces, in place, the norms, gates, rotary embeddings and loss that dsops can compute.
 
     On a patched model, it examines the modules again as they are now.
     """

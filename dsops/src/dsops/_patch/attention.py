@@ -1,4 +1,4 @@
-"""Attention that calls apply_rotary_pos_emb.
+"""Attention that calls a rotary function, such as apply_rotary_pos_emb.
 
 The module keeps its code. A copy of its forward finds dsops's rotary under that global name.
 """
@@ -6,102 +6,74 @@ The module keeps its code. A copy of its forward finds dsops's rotary under that
 import builtins
 import functools
 import inspect
+import re
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.nn import Module
 
-from dsops._core import autocast
-from dsops._core.launch import DTYPES
-from dsops._ops import reference
-from dsops._ops.rotary import rotary_per_column
-from dsops._patch import probe
+from dsops._patch import copying, probe, rotation
 from dsops._patch.bytecode import names_in
-from dsops._patch.calls import kernels_accept
 from dsops._patch.dependencies import globals_owner
 from dsops._patch.guard import Guard
-from dsops._patch.snapshot import Code, Missing
+from dsops._patch.rotation import Arguments
+from dsops._patch.rotation_probe import Forms, find_forms
+from dsops._patch.snapshot import Code, Missing, Snapshot
 from dsops._patch.swap import Methods, Replacement
 from dsops._patch.verify import verify_function
 
-_ROTARY_NAME = "apply_rotary_pos_emb"
-_PROBE_WIDTH = 16
+# A name only says which functions are worth a probe.
+_MAY_BE_ROTARY = re.compile("apply.*(rotary|rope)")
 
 
-def _copy_with_globals(function: Any, overrides: dict[str, Any]) -> Any:
-    """A copy of a function that sees other globals. Its decorators' wrappers are copied too."""
-    scope, cells = function.__globals__, function.__closure__
-    if wrapped := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is wrapped for cell in cells or ()):
-            raise probe.Unsuitable("its forward has a decorator that dsops cannot see through")
-        new_cell = types.CellType(_copy_with_globals(wrapped, overrides))
-        cells = tuple(new_cell if cell.cell_contents is wrapped else cell for cell in cells)
-    else:
-        scope = {**scope, **overrides}
+class _Rotary(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    forms: Forms
+
+
+def _copy_with_globals(forward: Any, overrides: dict[str, Any]) -> Any:
+    def copy(function: Any) -> Any:
+        scope = {**function.__globals__, **overrides}
         scope.pop("__name__", None)  # or torch.compile would look in the module of that name
-    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__annotations__ = function.__annotations__
-    return copy
+        return copying.copy_function(function, globals=scope)
+
+    return copying.with_innermost_replaced(forward, copy)
 
 
-def _code_fixed_by_copying(module_class: Any) -> list[Code]:
-    """The copy of forward would not notice if any of this were replaced, so the guard has to."""
-    function = module_class.forward
-    code = [Code(module_class, "forward", function), Code(function, "__code__", function.__code__)]
-    while hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-        code.append(Code(function, "__code__", function.__code__))
+def _copied_globals(function: Any) -> list[Code]:
+    """The copy would not notice if one of these were replaced, so the guard has to."""
     names = names_in(function.__code__)
     if names.assigns_globals or "globals" in names.globals:
         raise probe.Unsuitable("its forward changes global variables")
     owner = globals_owner(function)
-    for name in sorted(names.globals):
-        if name in function.__globals__ or not hasattr(builtins, name):
-            code.append(Code(owner, name, function.__globals__.get(name, Missing)))
-    return code
+    return [
+        Code(owner, name, function.__globals__.get(name, Missing))
+        for name in sorted(names.globals)
+        if name in function.__globals__ or not hasattr(builtins, name)
+    ]
 
 
-def _kernel_can_rotate(q: Any, k: Any, cos: Any, sin: Any, allows_partial: bool) -> bool:
-    """q and k must be [batch, heads, seq, width], and the tables [batch or 1, seq, columns]."""
-    if not kernels_accept(q) or q.dim() != 4:
-        return False
-    if not (isinstance(k, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
-        return False
-    batch, _, seq, width = q.shape
-    k_shape, table_shape = k.shape, cos.shape
-    if k_shape[:1] + k_shape[2:] != (batch, seq, width) or k.dtype is not q.dtype:
-        return False
-    if len(table_shape) != 3 or sin.shape != table_shape or sin.dtype is not cos.dtype:
-        return False
-    table_batch, table_seq, columns = table_shape
-    return (
-        (table_batch == 1 or table_batch == batch)
-        and table_seq == seq
-        and (columns == width or (allows_partial and columns < width))
-        and (cos.dtype is q.dtype or (cos.dtype in DTYPES and autocast.is_enabled_for(q)))
-        and not (cos.requires_grad or sin.requires_grad)
-    )
-
-
-def _make_methods(
-    original: Any, guard: Guard, model_rotary: Callable[..., Any], allows_partial: bool
-) -> Methods:
+def _with_kernel(model_rotary: Callable[..., Any], forms: Forms) -> Callable[..., Any]:
     def apply_rotary(*args: Any, **kwargs: Any) -> Any:
-        if len(args) != 4 or kwargs:
-            return model_rotary(*args, **kwargs)
-        q, k, cos, sin = args
-        if not _kernel_can_rotate(q, k, cos, sin, allows_partial):
-            return model_rotary(*args)
-        if cos.shape[1] == 1:  # for one token, the transposes below would change nothing
-            return rotary_per_column(q, k, cos, sin, True)
-        # Attention's result is laid out like q, and the next projection wants the heads last.
-        q, k = rotary_per_column(q.transpose(1, 2), k.transpose(1, 2), cos, sin, False)
-        return q.transpose(1, 2), k.transpose(1, 2)
+        form = None
+        if not kwargs:
+            form = forms[None]
+        elif len(kwargs) == 1 and type(kwargs.get("unsqueeze_dim")) is int:
+            form = forms.get(kwargs["unsqueeze_dim"])
+        if form is not None:
+            operands = rotation.parse_call(form.arguments, args)
+            if operands is not None and rotation.kernel_can_rotate(form, operands):
+                return rotation.compute(form, operands)
+        return model_rotary(*args, **kwargs)
 
-    forward_with_kernel = _copy_with_globals(original.forward, {_ROTARY_NAME: apply_rotary})
+    return apply_rotary
+
+
+def _make_methods(original: Any, guard: Guard, *rotaries: _Rotary) -> Methods:
+    overrides = {name: _with_kernel(function, forms) for name, function, forms in rotaries}
+    forward_with_kernel = _copy_with_globals(original.forward, overrides)
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,38 +84,42 @@ def _make_methods(
     return {"forward": forward}
 
 
-def _check_rotates(model_rotary: Callable[..., Any], columns: int) -> None:
-    expected = functools.partial(reference.rotary_per_column, heads_first=True)
-    for table_batch, seq in ((2, 5), (1, 1)):
-        q = probe.sample(2, 4, seq, _PROBE_WIDTH)
-        k = probe.sample(2, 2, seq, _PROBE_WIDTH)
-        cos, sin = probe.sample(2, table_batch, seq, columns).detach()
-        probe.check_matches(model_rotary, expected, (q, k, cos, sin))
-    for dtype in probe.HALF_DTYPES:
-        inputs = [tensor.to(dtype) for tensor in (q, k, cos, sin)]
-        probe.check_half_precision(model_rotary, expected, inputs)
+def _rotary_functions(forward: Any) -> dict[str, Callable[..., Any]]:
+    if not isinstance(forward, types.FunctionType):
+        return {}
+    return {
+        name: forward.__globals__[name]
+        for name in sorted(names_in(forward.__code__).globals)
+        if _MAY_BE_ROTARY.search(name) and callable(forward.__globals__.get(name))
+    }
 
 
-def _probe(model_rotary: Callable[..., Any]) -> bool:
-    """Returns whether it can also rotate only the first columns."""
-    _check_rotates(model_rotary, columns=_PROBE_WIDTH)
-    try:
-        _check_rotates(model_rotary, columns=_PROBE_WIDTH // 2)
-    except probe.Unsuitable:
-        return False
-    return True
+def _describe(rotaries: list[_Rotary], names_left: list[str]) -> str:
+    takes_both = (Arguments.Q_K_COS_SIN, Arguments.Q_K_COMPLEX)
+    op = "rotary_qk" if rotaries[0].forms[None].arguments in takes_both else "rotary"
+    return f"{op}, except in {' and '.join(names_left)}" if names_left else op
 
 
 def match(module: Module) -> dict[Module, Replacement]:
     module_class = type(module)
     forward = inspect.unwrap(module_class.forward)
-    if not isinstance(forward, types.FunctionType) or _ROTARY_NAME not in forward.__code__.co_names:
-        return {}
-    model_rotary = forward.__globals__.get(_ROTARY_NAME)
-    if not model_rotary:
+    functions = _rotary_functions(forward)
+    if not functions:
         return {}
     _copy_with_globals(module_class.forward, {})  # raises if it cannot be copied
-    snapshot, allows_partial = verify_function(_probe, model_rotary)
-    snapshot = snapshot._replace(code=(*_code_fixed_by_copying(module_class), *snapshot.code))
-    settings = (model_rotary, allows_partial)
-    return {module: Replacement("rotary_qk", _make_methods, settings, snapshot)}
+    code = [*copying.copied_code(module_class), *_copied_globals(forward)]
+    shared_data, rotaries, reasons = [], [], {}
+    for name, function in functions.items():
+        try:
+            snapshot, forms = verify_function(find_forms, function)
+        except probe.Unsuitable as reason:
+            reasons[name] = reason
+            continue
+        rotaries.append(_Rotary(name, function, forms))
+        code += snapshot.code
+        shared_data += snapshot.shared_data
+    if not rotaries:
+        raise next(iter(reasons.values()))
+    snapshot = Snapshot(tuple(code), tuple(shared_data))
+    description = _describe(rotaries, list(reasons))
+    return {module: Replacement(description, _make_methods, tuple(rotaries), snapshot)}

@@ -13,6 +13,8 @@ from dsops._ops import loss
 from dsops._patch import calls, probe
 from dsops._patch.logits import can_fuse, fused_summed_loss
 
+_IGNORED_KEYWORDS = calls.COMMON_KEYWORDS | {"pad_token_id"}
+
 
 def _next_token_loss(
     cross_entropy: Callable[[Tensor, Tensor, int, str], Tensor],
@@ -64,7 +66,7 @@ def parse_call(
     logits: Any, labels: Any, vocab_size: Any = None, *more_args: Any, **kwargs: Any
 ) -> dict[str, Any] | None:
     """The options in a call of a model's loss_function, or None unless all of it is understood."""
-    options = {key: value for key, value in kwargs.items() if key not in calls.COMMON_KEYWORDS}
+    options = {key: value for key, value in kwargs.items() if key not in _IGNORED_KEYWORDS}
     if more_args or not all(key in calls.LOSS_KEYWORDS for key in options):
         return None
     if type(options.get("ignore_index", -100)) is not int:
@@ -97,7 +99,7 @@ def check_is_equivalent(model_loss: Callable[..., Any]) -> None:
     check(padded_labels)
     check(padded_labels, scale=30.0, num_items_in_batch=3)
     check(full_labels, ignore_index=2)
-    must_be_ignored: dict[str, Any] = {name: probe.Opaque() for name in calls.COMMON_KEYWORDS}
+    must_be_ignored: dict[str, Any] = {name: probe.Opaque() for name in _IGNORED_KEYWORDS}
     check(padded_labels, shift_labels=full_labels, **must_be_ignored)
     for dtype in probe.HALF_DTYPES:
         logits = probe.sample(2, 5, vocab_size).to(dtype)

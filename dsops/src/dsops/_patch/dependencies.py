@@ -39,6 +39,11 @@ _MUTATING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault"
 _STATELESS_PACKAGES = {"torch", "math", "operator", "functools", "typing", "warnings", "logging"}
 # The probes run in both training and evaluation, and hooks and children are checked separately.
 _MODULE_BOOKKEEPING = frozenset((*vars(Module()), "forward"))
+_WAYS_TO_UNNAMED_MEMBERS = {
+    *("children", "modules", "parameters", "buffers"),
+    *("named_children", "named_modules", "named_parameters", "named_buffers"),
+    *("_modules", "_parameters", "_buffers"),
+}
 # With these, a forward cannot tell a child from the stub that a probe puts in its place.
 _HARMLESS_BUILTINS = {"super", "range", "len", "sum", "int", "float"}
 
@@ -219,7 +224,7 @@ class _Walk:
         if function.__kwdefaults__:
             self.watch(function, "__kwdefaults__")
 
-    def _read_class(self, owner_class: type) -> None:
+    def _read_class(self, owner_class: type, unread: Collection[str] = ()) -> None:
         is_torch_module = issubclass(owner_class, Module)
         if is_torch_module:
             self.names.attributes.add("forward")
@@ -227,6 +232,8 @@ class _Walk:
             self.names.attributes |= {"forward", "backward"}
         for base in _bases_to_read(owner_class):
             for name in sorted(self.names.attributes & vars(base).keys()):
+                if name in unread:
+                    continue
                 if not name.startswith("__") or name == "__call__":
                     self.watch(owner_class, name, read_library_code=is_torch_module)
                     self.watch(base, name, read_library_code=is_torch_module)
@@ -321,6 +328,19 @@ class _Walk:
         self._ids_being_described.pop()
         return attributes
 
+    def describe_members(self, module: Module, names: Collection[str]) -> Attributes:
+        """Only what these members reach: not the module's forward, nor its other children."""
+        self.names.attributes.update(names)
+        if unnamed := self.names.attributes & _WAYS_TO_UNNAMED_MEMBERS:
+            raise _cannot_watch(min(unnamed))
+        self._ids_being_described.append(id(module))
+        self._read_class(effective_class(module), unread=("forward",))
+        data_names, inherited = self._split_names(module, set(_MODULE_BOOKKEEPING))
+        attributes = self._describe_attributes(module, data_names)
+        self._ids_being_described.pop()
+        # The patched class overrides the methods among `names`.
+        return attributes._replace(inherited=tuple(i for i in inherited if i.name not in names))
+
 
 def _walk_until_complete(start: Callable[[_Walk], Attributes | None]) -> Snapshot:
     """Code that is found late may name attributes of an object that was passed earlier."""
@@ -335,6 +355,10 @@ def _walk_until_complete(start: Callable[[_Walk], Attributes | None]) -> Snapsho
 
 def module_snapshot(module: Module, inputs: Collection[str] = ()) -> Snapshot:
     return _walk_until_complete(lambda walk: walk.describe_object(module, inputs))
+
+
+def members_snapshot(module: Module, names: Collection[str]) -> Snapshot:
+    return _walk_until_complete(lambda walk: walk.describe_members(module, names))
 
 
 def function_snapshot(function: Any) -> Snapshot:

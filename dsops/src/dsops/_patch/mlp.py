@@ -23,7 +23,7 @@ from dsops._patch.verify import verify_module
 _PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"))
 _MAX_DECODING_ROWS = 2
 # By the keys of GATES. They avoid torch.nn.functional, which another library may have changed.
-_TORCH_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+TORCH_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "swiglu": lambda gate, up: torch.ops.aten.silu(gate) * up,
     "geglu, tanh": lambda gate, up: torch.ops.aten.gelu(gate, approximate="tanh") * up,
     "geglu, exact": lambda gate, up: torch.ops.aten.gelu(gate) * up,
@@ -138,7 +138,7 @@ def _make_methods(
         dtype = gate.dtype
         if dtype in DTYPES and up.dtype is dtype and gate.shape == up.shape:
             return GATES[gate_name].forward(gate, up)
-        return _TORCH_GATES[gate_name](gate, up)
+        return TORCH_GATES[gate_name](gate, up)
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +180,7 @@ def _probe(module: Module, projection_names: tuple[str, ...]) -> str:
 
     candidates: dict[str, Callable[..., Tensor]] = {
         gate_name: functools.partial(_run_layers, gate, list(stubs.values()))
-        for gate_name, gate in _TORCH_GATES.items()
+        for gate_name, gate in TORCH_GATES.items()
     }
     for forward in probe.forwards(module, children=stubs):
         for scale in probe.ACTIVATION_SCALES:

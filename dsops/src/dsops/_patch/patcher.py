@@ -7,12 +7,20 @@ from typing import Any
 
 from torch.nn import Module
 
-from dsops._patch import activation, attention, block, head, mlp, norm, swap
+from dsops._patch import activation, attention, block, experts, head, mlp, norm, swap
 from dsops._patch.probe import Unsuitable
 
 # A matcher returns the replacements for a module, or nothing if that is another kind of module. It
 # raises Unsuitable for one of its kind that has to be left.
-_MATCHERS = (norm.match, activation.match, mlp.match, attention.match, block.match, head.match)
+_MATCHERS = (
+    norm.match,
+    activation.match,
+    mlp.match,
+    attention.match,
+    block.match,
+    head.match,
+    experts.match,
+)
 # A user expects modules with such class names to be patched, so the report says if they are not.
 _EXPECTED_TO_MATCH = re.compile("norm|mlp|feedforward|experts|attention", re.IGNORECASE)
 

@@ -53,6 +53,19 @@ def verify_module(
     )
 
 
+def verify_members(
+    run_probe: Callable[..., Result], module: Module, names: tuple[str, ...]
+) -> tuple[Snapshot, Result]:
+    """Calls run_probe(module, names), which examines those methods or children and no forward."""
+    return _run_once(
+        run_probe,
+        module,
+        (names,),
+        type(module),
+        lambda: dependencies.members_snapshot(module, names),
+    )
+
+
 def verify_function(run_probe: Callable[..., Result], function: Any) -> tuple[Snapshot, Result]:
     """Calls run_probe(function)."""
     # Its id is not reused, because the snapshot keeps the function alive.

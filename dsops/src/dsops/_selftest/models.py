@@ -10,7 +10,7 @@ from torch import Tensor
 import dsops
 from dsops._ops import reference
 from dsops._ops.gates import GATES
-from dsops._ops.rotary import rotary_per_column
+from dsops._ops.rotary import rotate_each
 from dsops._quant import reference as quant_reference
 from dsops._quant.tensor import FORMATS
 from dsops._selftest.compare import (
@@ -95,7 +95,10 @@ def check_projections(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None
 
 def _check_rotary_per_column(q: Tensor, cos: Tensor, sin: Tensor) -> None:
     """The tables are not among the arguments, because they have no gradient in this form."""
-    function = partial(rotary_per_column, cos=cos, sin=sin, heads_first=False)
+
+    def function(*tensors: Tensor) -> Any:
+        return rotate_each(tensors, cos, sin, interleaved=False, heads_first=False, per_column=True)
+
     exact_function = partial(
         reference.rotary_per_column, cos=cos.double(), sin=sin.double(), heads_first=False
     )
