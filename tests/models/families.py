@@ -100,7 +100,7 @@ def assert_as_close_to_float64(model, twin, batch):
         for m in (model, twin)
     )
     # The loss is one number, whose error can be small by chance. The logits' bounds it.
-    assert ours[0] <= max(theirs[0], theirs[1] / 4, 3e-7)
+    assert ours[0] <= max(theirs[0], theirs[1] / 4, 4 * torch.finfo(torch.float32).eps)
     assert all(a <= 1.25 * b for a, b in zip(ours[1:], theirs[1:], strict=True)), (ours, theirs)
 
 

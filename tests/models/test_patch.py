@@ -98,6 +98,18 @@ def test_only_that_model_changes_and_it_can_be_undone():
     assert all(map(torch.equal, results(model, batch_of()), results(other, batch_of())))
 
 
+def test_a_class_that_wraps_the_forward_of_its_subclasses_can_be_unpatched():
+    class Norm(transformers.models.llama.modeling_llama.LlamaRMSNorm):
+        def __init_subclass__(cls):
+            forward = cls.forward
+            cls.forward = lambda self, x: forward(self, x)
+
+    norm = Norm(8)
+    assert dsops.patch(norm).replaced == {"": "rms_norm"}
+    dsops.unpatch(norm)
+    assert type(norm) is Norm
+
+
 def test_copies_and_saved_models(tmp_path):
     model, twin = pair("gemma2")
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -39,8 +39,22 @@ def test_each_implementation_runs_the_kernel(activation, gate, device, launched)
         launched.clear()
         for model in models:
             model.set_experts_implementation(implementation)
-        assert_same_results(models, device)
+        if implementation == "batched_mm":  # which has no backward in some transformers
+            assert_same(*([model(**batch_of(device)).logits] for model in models))
+        else:
+            assert_same_results(models, device)
         assert launched.count(gate.partition(",")[0]) == (4 if implementation == "eager" else 1)
+
+
+@pytest.mark.slow
+def test_torch_compile(device, launched):
+    model, twin = pair("mixtral", device, **SPARSE, experts_implementation="batched_mm")
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    tokens = batch_of(device)["input_ids"]
+    with torch.no_grad():
+        assert_same(*([m(tokens, use_cache=False).logits] for m in (compiled, twin)))
+    assert "swiglu" in launched
 
 
 def test_a_router_loss_leaves_the_loss_fused(launched):

@@ -37,19 +37,29 @@ CONFIGS = {
     "olmo2": {},  # fp32 tables
     "nanochat": {},  # backwards
     "gptj": {"rotary_dim": 8},  # q and k in turn, and sin before cos
-    "gemma4_text": {"vocab_size_per_layer_input": 211, "hidden_size_per_layer_input": 8},
+    "gemma4_text": {  # q and k in turn, with a keyword
+        "vocab_size_per_layer_input": 211,
+        "hidden_size_per_layer_input": 8,
+        "global_head_dim": 16,
+    },
     "gpt_oss": EXPERTS,  # an entry for each pair
     "llama4_text": EXPERTS | {"intermediate_size_mlp": 96},  # a complex table
     "deepseek_v2": DEEPSEEK,  # a complex table, with the heads first
     "deepseek_v3": DEEPSEEK,  # interleaved pairs that become halves
     "mixtral": EXPERTS,
-    "granitemoe": EXPERTS | {"logits_scaling": 3.0},
+    "granitemoe": EXPERTS | {"logits_scaling": 3.0, "attention_multiplier": 0.25},
 }
 WITH_EXPERTS = ("llama4_text", "deepseek_v2", "deepseek_v3", "mixtral", "granitemoe")
 
 
 def pair_of(family, *args, **changed):
-    return pair(family, *args, **CONFIGS[family] | changed)
+    models = pair(family, *args, **CONFIGS[family] | changed)
+    if family == "gemma4_text":
+        # It does not scale its attention scores, so with random weights rounding errors explode.
+        for model in models:
+            for layer in model.model.layers:
+                layer.self_attn.scaling = 0.25
+    return models
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -97,18 +107,12 @@ def test_autocast(family, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["cohere", "glm", "gptj", "llama4_text", "mixtral"])
+@pytest.mark.parametrize("family", ["cohere", "glm", "gptj", "llama4_text"])
 def test_torch_compile(family, device, monkeypatch):
-    options = {"use_cache": False, "num_hidden_layers": 1, "experts_implementation": "batched_mm"}
-    if family != "mixtral":
-        del options["experts_implementation"]
-    (model, twin), launched = pair_of(family, device, **options), record_launches(monkeypatch)
+    model, twin = pair_of(family, device, use_cache=False, num_hidden_layers=1)
     model.loss_type = "ForCausalLM"  # or some log a warning, which breaks any graph
+    launched = record_launches(monkeypatch)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_same(results(compiled, batch_of(device)), results(twin, batch_of(device)))
-    assert (
-        {"rotary"} <= set(launched)
-        if family == "gptj"
-        else {"rotary_qk", "swiglu"} <= set(launched)
-    )
+    assert_same(*(results(m, batch_of(device)) for m in (compiled, twin)))
+    assert set(launched) >= ({"rotary"} if family == "gptj" else {"rotary_qk", "swiglu"})

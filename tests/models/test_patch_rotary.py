@@ -1,12 +1,13 @@
 """A rotary function is known by what it does with any tables, not just with a model's."""
 
+import types
+
 import pytest
 import torch
 from families import assert_same, model_of, record_launches
 from torch import nn
 from transformers.models.cohere import modeling_cohere
 from transformers.models.deepseek_v3 import modeling_deepseek_v3
-from transformers.models.deepseek_v4 import modeling_deepseek_v4
 from transformers.models.ernie4_5 import modeling_ernie4_5
 from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
@@ -95,17 +96,24 @@ def test_tables_that_are_learned_get_their_gradients(patched):
     )
 
 
+def rotate(x, cos, sin):
+    return x * cos[:, None] + modeling_llama.rotate_half(x) * sin[:, None]
+
+
+def last_columns(x, cos, sin):
+    columns = cos.shape[-1]
+    return torch.cat([x[..., :-columns], rotate(x[..., -columns:], cos, sin)], -1)
+
+
 def first_64_columns(q, k, cos, sin):
-    rotated = modeling_llama.apply_rotary_pos_emb(
-        q[..., :64], k[..., :64], cos[..., :64], sin[..., :64]
-    )
-    return tuple(torch.cat([y, x[..., 64:]], -1) for x, y in zip((q, k), rotated, strict=True))
+    cos, sin = cos[..., :64], sin[..., :64]
+    return tuple(torch.cat([rotate(x[..., :64], cos, sin), x[..., 64:]], -1) for x in (q, k))
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        pytest.param(modeling_deepseek_v4.apply_rotary_pos_emb, "differ", id="the last columns"),
+        pytest.param(last_columns, "differ", id="the last columns"),
         pytest.param(first_64_columns, "differ", id="a fixed width"),
         pytest.param(lambda q, positions: q, "arguments", id="other arguments"),
     ],
@@ -113,6 +121,20 @@ def first_64_columns(q, k, cos, sin):
 def test_another_form_is_left_with_a_reason(function, reason, patched):
     _, report = patched(function)
     assert not report.replaced and reason in report.left[""]
+
+
+def test_a_function_that_the_kernels_package_has_replaced_is_used():
+    model = model_of("llama", num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    if not hasattr(attention, "_kernel_funcs"):
+        pytest.skip("needs the kernels package")
+    dsops.patch(model)
+    calls = []
+    (wrapper,) = attention._kernel_funcs.values()
+    wrapper.forward = types.MethodType(lambda _, q, k, *tables: calls.append(1) or (q, k), wrapper)
+    model(torch.tensor([[3, 4]]))
+    assert calls == [1]
+    assert "kernelized" in dsops.patch(model).left["model.layers.0.self_attn"]
 
 
 def test_the_report_names_a_second_function_that_is_left(monkeypatch):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from dsops._patch import copying, probe, rotation
+from dsops._patch import copying, hub_kernels, probe, rotation
 from dsops._patch.bytecode import names_in
 from dsops._patch.dependencies import globals_owner
 from dsops._patch.guard import Guard
@@ -74,10 +74,13 @@ def _with_kernel(model_rotary: Callable[..., Any], forms: Forms) -> Callable[...
 def _make_methods(original: Any, guard: Guard, *rotaries: _Rotary) -> Methods:
     overrides = {name: _with_kernel(function, forms) for name, function, forms in rotaries}
     forward_with_kernel = _copy_with_globals(original.forward, overrides)
+    wrappers: list[Any] = [
+        function for _, function, _ in rotaries if hub_kernels.wrapped_function(function)
+    ]
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if guard(self):
+        if guard(self) and (not wrappers or hub_kernels.only_call_their_functions(wrappers, self)):
             return forward_with_kernel(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs)
 
@@ -100,6 +103,17 @@ def _describe(rotaries: list[_Rotary], names_left: list[str]) -> str:
     return f"{op}, except in {' and '.join(names_left)}" if names_left else op
 
 
+def _verify(function: Any, attention: Module) -> tuple[Snapshot, Forms]:
+    wrapped = hub_kernels.wrapped_function(function)
+    if wrapped is None:
+        return verify_function(find_forms, function)
+    if not hub_kernels.only_call_their_functions([function], attention):
+        raise probe.Unsuitable("its rotary function has been kernelized, or has a hook")
+    snapshot, forms = verify_function(find_forms, wrapped)
+    wrapper_code = copying.copied_code(type(function))
+    return snapshot._replace(code=(*wrapper_code, *snapshot.code)), forms
+
+
 def match(module: Module) -> dict[Module, Replacement]:
     module_class = type(module)
     forward = inspect.unwrap(module_class.forward)
@@ -111,7 +125,7 @@ def match(module: Module) -> dict[Module, Replacement]:
     shared_data, rotaries, reasons = [], [], {}
     for name, function in functions.items():
         try:
-            snapshot, forms = verify_function(find_forms, function)
+            snapshot, forms = _verify(function, module)
         except probe.Unsuitable as reason:
             reasons[name] = reason
             continue

@@ -56,8 +56,8 @@ def replace(module: Module, replacement: Replacement, reduce_ex: Callable[..., A
     body["_dsops_original"] = original
     body["_dsops_replacement"] = replacement
     body["_dsops_guard"] = guard
-    body["_dsops_forward"] = body["forward"]
     subclass = lookalike_subclass(original, body)
+    subclass._dsops_forward = subclass.forward  # an __init_subclass__ may have wrapped the body's
     subclasses.append(subclass)
     module.__class__ = subclass
 
