@@ -19,7 +19,7 @@ from dsops._patch.dependencies import globals_owner
 from dsops._patch.guard import Guard
 from dsops._patch.rotation import Arguments
 from dsops._patch.rotation_probe import Forms, find_forms
-from dsops._patch.snapshot import Code, Missing, Snapshot
+from dsops._patch.snapshot import Code, Missing, SharedData, Snapshot
 from dsops._patch.swap import Methods, Replacement
 from dsops._patch.verify import verify_function
 
@@ -122,7 +122,8 @@ def match(module: Module) -> dict[Module, Replacement]:
         return {}
     _copy_with_globals(module_class.forward, {})  # raises if it cannot be copied
     code = [*copying.copied_code(module_class), *_copied_globals(forward)]
-    shared_data, rotaries, reasons = [], [], {}
+    shared_data: list[SharedData] = []
+    rotaries, reasons = [], {}
     for name, function in functions.items():
         try:
             snapshot, forms = _verify(function, module)

@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import logging
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable
@@ -89,7 +90,7 @@ def _is_from_library(value: Any) -> bool:
 
 def _is_code(value: Any) -> bool:
     """Whether it is watched by its identity, and holds no data that could differ between models."""
-    if isinstance(value, types.FunctionType | types.ModuleType | type):
+    if isinstance(value, types.FunctionType | types.ModuleType | type | logging.Logger):
         return True
     if isinstance(value, Module | functools.partial | types.MethodType):
         return False

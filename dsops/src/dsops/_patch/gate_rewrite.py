@@ -74,7 +74,7 @@ def _compile_again(tree: ast.Module, code: types.CodeType) -> types.CodeType | N
 def _find_definition(tree: ast.Module, code: types.CodeType) -> ast.FunctionDef | None:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             if first_line == code.co_firstlineno:
                 return node
     return None

@@ -105,7 +105,7 @@ def kernel_can_rotate(form: Form, operands: Operands) -> bool:
 
 
 def _to_halves(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (x.shape[-1] // 2, 2)).transpose(-1, -2).flatten(-2)
+    return torch.unflatten(x, -1, (x.shape[-1] // 2, 2)).transpose(-1, -2).flatten(-2)
 
 
 def _is_seen_to_repeat_entries(table: Tensor) -> bool:
