@@ -38,7 +38,8 @@ static bool in_tiles(const Linear<T>& op, const Call& call) {
       (layout.groups_per_row == 1 || group_bytes < 1 << 14) && layout.groups() >> 31 == 0;
   const bool has_whole_words = (u64(op.scale.data) | layout.groups() * op.scale.size()) % 4 == 0;
   const bool suits = has_whole_lanes && fits_32_bits && has_whole_words &&
-                     op.features >= kWarpFeatures && !op.x.strides.jumps && whole_chunks(layout.width, op.x, op.data);
+                     op.features >= kWarpFeatures && !op.x.strides.jumps &&
+                     whole_chunks(layout.width, op.x, op.data);
   if (!suits || compiled_arch(tiled_linear_kernel<T, Q, 1>, call) < 80) return false;
 
   // A large GPU needs some hundred blocks. Beyond those, more rows in a block decode a weight less
@@ -70,10 +71,10 @@ static bool in_tiles(const Linear<T>& op, const Call& call) {
   launch(tiled_kernel<T, Q>(rows, scales_per_lane == 1 && !op.offset),
          {blocks, dim3(slabs * vendor::kWarp, sets), 1,
           std::max(16 * stages * stage(slabs).size, for_sums)},
-         TiledLinear<T>{op.x.data, op.data, op.scale, op.offset, op.bias, op.y, op.experts, int(op.rows),
- int(op.features), int(layout.width), int(bytes), int(layout.groups_per_row),
-                        int(op.x.strides.pitch), rows, row_blocks, to_group, scales_per_lane,
-                        stages, stage(slabs)},
+         TiledLinear<T>{op.x.data, op.data, op.scale, op.offset, op.bias, op.y, op.experts,
+                        int(op.rows), int(op.features), int(layout.width), int(bytes),
+                        int(layout.groups_per_row), int(op.x.strides.pitch), rows, row_blocks,
+                        to_group, scales_per_lane, stages, stage(slabs)},
          call);
   return true;
 }

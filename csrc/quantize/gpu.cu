@@ -37,7 +37,8 @@ void run(const Quantizer<T, P>& op, const Call& call) {
 
 template <class T>
 void run(const Search<T>& op, const Call& call) {
-  launch(search_kernel<T>, {ceil_div(op.layout.groups(), kSearchThreads), dim3(kSearchThreads)}, op, call);
+  launch(search_kernel<T>, {ceil_div(op.layout.groups(), kSearchThreads), dim3(kSearchThreads)}, op,
+         call);
 }
 
 template <class T>

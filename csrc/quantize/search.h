@@ -87,7 +87,8 @@ DSOPS_FN void search_group(const Search<T>& op, i64 index, Values x, const float
       zero[r] = codes.lowest - below - low * inverse_or_zero(step[r]);
       zero[r] = is_free ? zero[r] : codes.nearest(zero[r]);
     });
-  } else {  // there is one more code below 0 than above, and the step's sign gives it to the extreme
+  } else {  // there is one more code below 0 than above, and the step's sign gives it to the
+            // extreme
     const float extreme = high > -low ? high : low;
     for_each_range([&](int r) { step[r] = extreme / (codes.lowest - steps_clipped(r)); });
   }
@@ -134,7 +135,8 @@ DSOPS_FN void search_group(const Search<T>& op, i64 index, Values x, const float
 #pragma unroll
 #endif
   for (int r = 1; r < kRanges; ++r) {
-    if (errors[r] < least_error) least_error = errors[r], best_scale = scale[r], best_zero = zero[r];
+    if (errors[r] < least_error)
+      least_error = errors[r], best_scale = scale[r], best_zero = zero[r];
   }
 
   best_scale += nan_unless_finite;

@@ -31,7 +31,10 @@ void run(const Rotary<T>& op, const Call& call) {
       } else {
         const float* cos = angles(cosines, part.cos, at, task.buffer(0));
         const float* sin = angles(sines, part.sin, at, task.buffer(1));
-        if (op.interleaved) {
+        if (op.interleaved && op.per_column) {
+#pragma omp simd
+          for (i64 i = 0; i < 2 * pairs; i += 2) rotate_by_column(y + i, cos + i, sin + i, sign);
+        } else if (op.interleaved) {
 #pragma omp simd
           for (i64 i = 0; i < pairs; ++i) rotate(y[2 * i], y[2 * i + 1], cos[i], sign * sin[i]);
         } else {

@@ -40,9 +40,7 @@ static void read_part(Args& args, Rotary<T>& op, Rotated<T>& part, const char* i
   const dsops_view& cos = *args.view("cos", {dtype, DSOPS_FP32});
   op.per_column = args.flag("per_column");
   op.interleaved = args.flag("interleaved");
-  if (op.per_column && (op.interleaved || width_of(cos) % 2)) {
-    refuse("per_column needs an even number of angles, and pairs that are not interleaved");
-  }
+  if (op.per_column && width_of(cos) % 2) refuse("per_column needs an even number of angles");
   op.pairs = width_of(cos) >> op.per_column;
   if (2 * op.pairs > args.width()) {
     refuse("cos has %lld columns; expected at most %lld", width_of(cos),

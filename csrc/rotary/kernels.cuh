@@ -47,7 +47,22 @@ __global__ void __launch_bounds__(kRotaryThreads) rotary_kernel(const RotaryGrid
   Raw<T> low = load(x + first, first_span);
   Raw<T> high = second < second_end ? load(x + second, second_span) : Raw<T>{};
 
-  if (rotates) {
+  if (PerColumn && rotates && op.per_column && op.interleaved) {
+    const i64 at = op.angles(part, row);
+    const auto turn = [&](Raw<T>& chunk, i64 column, Span<F> span) {
+      Floats v = unpack(chunk), cos = filled(not_a_number()), sin = cos;
+      if (at >= 0) {
+        cos = load_table<T>(part.cos.table, part.cos.strides(at) + column, span);
+        sin = load_table<T>(part.sin.table, part.sin.strides(at) + column, span);
+      }
+#pragma unroll
+      for (int j = 0; j < kChunk; j += 2)
+        rotate_by_column(v.value + j, cos.value + j, sin.value + j, op.sign);
+      chunk = pack<T>(v);
+    };
+    turn(low, first, first_span);
+    if (second < second_end) turn(high, second, second_span);
+  } else if (rotates) {
     const i64 at = op.angles(part, row);
     const Span<F> span = leading<F>(op.pairs - pair);
     Floats cos = filled(not_a_number()), sin = cos;

@@ -22,10 +22,10 @@ struct Rotary {
   i64 most_positions;
   float sign;
   bool interleaved;  // pair i is columns (2 i, 2 i + 1), not (i, pairs + i)
-  bool per_column;   // the tables go on with the angles of the pairs' second columns
+  bool per_column;   // the tables have an entry for each column, not for each pair
 
-  // Where in a table's row are the entries that make a pair's first or second result. The gradient
-  // is the transpose, in which the two trade sines.
+  // Where in a table's row are the entries that make a pair's first or second result, if pairs are
+  // not interleaved. The gradient is the transpose, in which the two trade sines.
   DSOPS_FN i64 cos_start(int which) const { return per_column && which ? pairs : 0; }
   DSOPS_FN i64 sin_start(int which) const { return cos_start(which != (sign < 0.f)); }
 
@@ -44,6 +44,13 @@ DSOPS_FN void rotate(float& a, float& b, float cos, float sin) {
   const float first = a * cos - b * sin;
   b = a * sin + b * cos;
   a = first;
+}
+
+// The same for an interleaved pair whose columns have their own entries.
+DSOPS_FN void rotate_by_column(float* pair, const float* cos, const float* sin, float sign) {
+  const float a = pair[0], b = pair[1];
+  pair[0] = a * cos[0] - b * (sign * (sign < 0.f ? sin[1] : sin[0]));
+  pair[1] = a * (sign * (sign < 0.f ? sin[0] : sin[1])) + b * cos[1];
 }
 
 }  // namespace dsops

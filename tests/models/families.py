@@ -78,7 +78,7 @@ def assert_same(ours, theirs, tolerance=2e-4):
         assert (got - expected).float().norm() <= tolerance * expected.float().norm()
 
 
-def assert_as_close_to_float64(model, twin, batch):
+def assert_as_close_to_float64(model, twin, batch, loss_floor=3e-7):
     """In the loss, logits and gradients of training, and in the logits of decoding."""
     wide = copy.deepcopy(twin).double()
     wide.config._experts_implementation = "eager"  # grouped_mm has no float64
@@ -100,7 +100,7 @@ def assert_as_close_to_float64(model, twin, batch):
         for m in (model, twin)
     )
     # The loss is one number, whose error can be small by chance. The logits' bounds it.
-    assert ours[0] <= max(theirs[0], theirs[1] / 4, 4 * torch.finfo(torch.float32).eps)
+    assert ours[0] <= max(theirs[0], theirs[1] / 4, loss_floor)
     assert all(a <= 1.25 * b for a, b in zip(ours[1:], theirs[1:], strict=True)), (ours, theirs)
 
 

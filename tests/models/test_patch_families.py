@@ -86,7 +86,8 @@ def test_the_report_is_what_runs(family, device, monkeypatch):
     ids=str,
 )
 def test_as_close_to_float64_as_unpatched(family, dtype, device):
-    assert_as_close_to_float64(*pair_of(family, device, dtype), batch_of(device))
+    loss_floor = 4 * torch.finfo(torch.float32).eps  # a few roundings of one fp32 number
+    assert_as_close_to_float64(*pair_of(family, device, dtype), batch_of(device), loss_floor)
 
 
 @pytest.mark.parametrize("family", CONFIGS)

@@ -52,7 +52,7 @@ def test_safetensors(symmetric, tmp_path):
     assert_same(results(other, batch_of()), results(model, batch_of()), tolerance=0)
     name = "model.layers.0.mlp.up_proj"
     stored = dsops.unflatten_state_dict(safetensors.torch.load_file(path))[f"{name}.weight"]
-    assert torch.equal(stored.data, model.get_submodule(name).weight.data)
+    assert torch.equal(stored.data, model.get_submodule(name).quantized_weight().data)
 
 
 @pytest.mark.filterwarnings("ignore:for bias. copying from a non-meta")
@@ -82,7 +82,7 @@ def test_another_kind_of_checkpoint_is_refused(other, message, assign):
 
 def test_casts_and_copies_keep_the_scales(device):
     layer = QuantizedLinear(64, 8, symmetric=False)
-    before = layer.weight.clone()
+    before = layer.quantized_weight().clone()
     for moved in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         weight = moved.to(device, torch.bfloat16).weight
         assert (weight.dtype, weight.device.type) == (torch.bfloat16, device)
@@ -91,7 +91,7 @@ def test_casts_and_copies_keep_the_scales(device):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_lora_trains_on_it_and_refuses_to_merge(family, device):
+def test_lora_trains_on_it_and_merges(family, device):
     outcomes = []
     for model in reversed(quantized(family, device, format="int8")):
         torch.manual_seed(0)
@@ -101,9 +101,10 @@ def test_lora_trains_on_it_and_refuses_to_merge(family, device):
         dsops.patch(model)
         outcomes.append(results(model, batch_of(device)))
     assert_same(*outcomes)
-    for safe in (False, True):
-        with pytest.raises((TypeError, RuntimeError)):
-            model.merge_adapter(safe_merge=safe)
+    merged = model.merge_and_unload()(**batch_of(device)).logits
+    assert_same(
+        [merged[batch_of(device)["attention_mask"].bool()]], outcomes[0][1:2], tolerance=0.05
+    )
 
 
 def test_torch_compile(device):

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
-from dsops._quant import search
 
 
 def errors(x, *options):
@@ -29,8 +28,7 @@ def test_no_group_gets_much_worse(width, format, group, symmetric, size, device)
 
 @pytest.mark.parametrize(("symmetric", "share"), [(True, 0.9), (False, 0.98)])
 def test_normal_weights_get_better(symmetric, share, device, monkeypatch):
-    monkeypatch.setattr(search, "_GPU_CHUNK", 2000)
-    monkeypatch.setattr(search, "_CPU_CHUNK", 2000)
+
     searched, plain = errors(torch.randn(50, 641, device=device), "int4", 128, symmetric)
     assert searched.norm() < share * plain.norm()
 

@@ -1,8 +1,8 @@
 // From codes as they are stored to wgmma's first operand, in four instructions for each pair.
 //
-// Of every eight columns, lane t of a quad needs columns 2t and 2t + 1. It picks their bits into the
-// halves of a word, and masks them so that each half reads as a T that is linear in its code. One
-// multiply-add makes that exactly code / kUnit, and another applies the scale and the offset.
+// Of every eight columns, lane t of a quad needs columns 2t and 2t + 1. It picks their bits into
+// the halves of a word, and masks them so that each half reads as a T that is linear in its code.
+// One multiply-add makes that exactly code / kUnit, and another applies the scale and the offset.
 //
 // In fp16 the bits go below 1024, where the last bit is worth 1. bf16 has too few digits for that,
 // but its subnormals and first normal numbers count from 0 to 255 in steps of 2^-133.

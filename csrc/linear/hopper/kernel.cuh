@@ -7,7 +7,8 @@
 // A block has three kinds of warp, which meet only at the barriers of a ring of stages:
 // - one starts the tensor copies of codes and x (load.cuh);
 // - three convert the scales (load.cuh);
-// - eight decode and multiply (multiply.cuh). They decode one batch of columns while the last is being multiplied.
+// - eight decode and multiply (multiply.cuh). They decode one batch of columns while the last is
+// being multiplied.
 //
 // If there are enough tiles, each block stays and takes several, and loads the next while it writes
 // one. Otherwise a cluster splits each tile's width, and adds the parts in a fixed order.
@@ -26,7 +27,8 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce)
     hopper_linear_kernel(const __grid_constant__ Product<T> op) {
 #if defined(DSOPS_DEVICE_PASS)
   extern __shared__ __align__(1024) u8 stages[];
-  const Ring<S> ring{stages, vendor::shared_address(stages + op.stages * S::kStageBytes), op.stages};
+  const Ring<S> ring{stages, vendor::shared_address(stages + op.stages * S::kStageBytes),
+                     op.stages};
   const int warp = __shfl_sync(0xffffffffu, threadIdx.x / vendor::kWarp, 0);
   if (threadIdx.x == 0) {
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {

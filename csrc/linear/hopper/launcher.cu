@@ -58,12 +58,13 @@ static TensorMap tensor_map(const Element* data, i64 rows, i64 columns, i64 pitc
   const auto swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                          : CU_TENSOR_MAP_SWIZZLE_32B;
-  const auto type = sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type =
+      sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   TensorMap map;
   const CUresult error = driver_encoder()(
-      reinterpret_cast<CUtensorMap*>(&map), type, 2, const_cast<Element*>(data), sizes, strides, box,
-      steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CUtensorMapL2promotion(tuning("H_PROMO", 3)),
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      reinterpret_cast<CUtensorMap*>(&map), type, 2, const_cast<Element*>(data), sizes, strides,
+      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      CUtensorMapL2promotion(tuning("H_PROMO", 3)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (error) throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(error));
   return map;
 }
@@ -83,15 +84,30 @@ static void launch_shape(const Linear<T>& op, int split, const Call& call) {
   const i64 tiles = i64(chunks) * feature_tiles;
   const i64 resident = attribute(cudaDevAttrMultiProcessorCount, call) * at_once;
   const i64 blocks = split > 1 ? tiles * split : lesser(tiles, resident);
-  const u32 to_group = layout.groups_per_row == 1 ? 0 : u32(ceil_div(1ll << 31, layout.group_size / kBlockColumns));
+  const u32 to_group =
+      layout.groups_per_row == 1 ? 0 : u32(ceil_div(1ll << 31, layout.group_size / kBlockColumns));
   const i64 pitch = op.rows > 1 ? op.x.strides.pitch : layout.width;
   gpu::use_device(call);
-  const Product<T> product{tensor_map(op.x.data, op.rows, layout.width, pitch, S::kRows, kBoxColumns),
-                           tensor_map(op.data, layout.rows, bytes, bytes, S::kFeatures, S::kFeatureBytes),
-                           op.scale, op.offset, op.bias, op.y, op.experts, int(op.rows), int(op.features),
-                           int(layout.groups_per_row), to_group, chunk_rows, chunks, feature_tiles, steps, stages,
-                           tuning("H_KNOB", 9)};
-  gpu::launch(hopper_linear_kernel<T, S>, {blocks, dim3(kThreads), split, stages * (S::kStageBytes + 16)}, product, call);
+  const Product<T> product{
+      tensor_map(op.x.data, op.rows, layout.width, pitch, S::kRows, kBoxColumns),
+      tensor_map(op.data, layout.rows, bytes, bytes, S::kFeatures, S::kFeatureBytes),
+      op.scale,
+      op.offset,
+      op.bias,
+      op.y,
+      op.experts,
+      int(op.rows),
+      int(op.features),
+      int(layout.groups_per_row),
+      to_group,
+      chunk_rows,
+      chunks,
+      feature_tiles,
+      steps,
+      stages,
+      tuning("H_KNOB", 9)};
+  gpu::launch(hopper_linear_kernel<T, S>,
+              {blocks, dim3(kThreads), split, stages * (S::kStageBytes + 16)}, product, call);
 }
 
 template <class T, Format Q>
@@ -100,7 +116,8 @@ static void launch_format(const Linear<T>& op, const Call& call) {
   int shape = 0;
   while (shape < 5 && per > 8 << shape) ++shape;
   shape = tuning("H_SHAPE", shape);
-  const i64 chunks = op.experts.are_scattered(op.rows) ? op.rows : ceil_div(op.rows, 8 << lesser(shape, 4));
+  const i64 chunks =
+      op.experts.are_scattered(op.rows) ? op.rows : ceil_div(op.rows, 8 << lesser(shape, 4));
   const i64 tiles = chunks * ceil_div(op.features, shape == 5 ? 256 : 128);
   int split = 1;
   while (split < 8 && tiles * split * 2 <= 132) split *= 2;
@@ -119,8 +136,10 @@ template <class T>
 bool try_launch(const Linear<T>& op, const Call& call) {
   const Layout& layout = op.layout;
   const bool has_whole_blocks = (layout.width | layout.group_size) % kBlockColumns == 0;
-  const bool fits_32_bits = (layout.rows | op.rows) >> 24 == 0 && layout.width >> 20 == 0 && layout.groups() >> 30 == 0;
-  const bool has_plain_rows = !op.x.strides.jumps && (op.rows == 1 || op.x.strides.pitch >= layout.width);
+  const bool fits_32_bits =
+      (layout.rows | op.rows) >> 24 == 0 && layout.width >> 20 == 0 && layout.groups() >> 30 == 0;
+  const bool has_plain_rows =
+      !op.x.strides.jumps && (op.rows == 1 || op.x.strides.pitch >= layout.width);
   const bool can_store_pairs = op.features % 2 == 0 && u64(op.y) % 4 == 0;
   if (!has_whole_blocks || !fits_32_bits || !has_plain_rows || !can_store_pairs) return false;
   if (!gpu::whole_chunks(layout.width, op.x, op.data) || tuning("H_OFF", 0)) return false;

@@ -69,8 +69,9 @@ struct LaneEntries {
 };
 
 // Whatever the scales' dtype and the group size, the stage gets a scale and an offset in T for each
-// block. The warps take the steps in turn, so several steps' loads are under way at once. That needs
-// at least as many stages as warps, or one could mistake an earlier phase of a barrier for its own.
+// block. The warps take the steps in turn, so several steps' loads are under way at once. That
+// needs at least as many stages as warps, or one could mistake an earlier phase of a barrier for
+// its own.
 template <class S, class T>
 DSOPS_DEVICE void fill_factors(const Product<T>& op, Ring<S> ring, int steps_to_skip) {
   constexpr float kUnit = decoding(T{}, S::kFormat).unit;
@@ -86,8 +87,8 @@ DSOPS_DEVICE void fill_factors(const Product<T>& op, Ring<S> ring, int steps_to_
       steps_to_skip = kScaleWarps - 1;
 
       // Blocks past the end of a row repeat its last group, and meet zeros in x.
-      const u32 group =
-          lesser<u32>(wide_product(2 * (step * S::kBlocks + block), op.to_group) >> 32, op.groups - 1);
+      const u32 group = lesser<u32>(
+          wide_product(2 * (step * S::kBlocks + block), op.to_group) >> 32, op.groups - 1);
       LaneEntries<S> entries{(tile.first_weight_row + feature) * op.groups + group,
                              u32(LaneEntries<S>::kFeaturesApart * op.groups),
                              last_weight_row * op.groups + group};
@@ -100,7 +101,8 @@ DSOPS_DEVICE void fill_factors(const Product<T>& op, Ring<S> ring, int steps_to_
       u32* const factors =
           reinterpret_cast<u32*>(ring.stage() + S::kFactorsAt) + block * S::kFactorPitch + feature;
       if (op.scale.dtype == Scales::kFp16) {
-        entries.each([&](int i, u32 bits) { factors[i] = in_t(gpu::to_float(fp16{u16(bits)}) * kUnit); });
+        entries.each(
+            [&](int i, u32 bits) { factors[i] = in_t(gpu::to_float(fp16{u16(bits)}) * kUnit); });
       } else {
         const int shift = op.scale.dtype == Scales::kBf16 ? 16 : 0;
         entries.each([&](int i, u32 bits) { factors[i] = in_t(from_bits(bits << shift) * kUnit); });

@@ -16,19 +16,21 @@ using Sums = float[S::kSlabs][S::kRows / 2];
 template <class S>
 DSOPS_DEVICE void pin(Sums<S>& sums) {
 #pragma unroll
-  for (int i = 0; i < S::kSlabs * S::kRows / 2; ++i) pin(sums[i / (S::kRows / 2)][i % (S::kRows / 2)]);
+  for (int i = 0; i < S::kSlabs * S::kRows / 2; ++i)
+    pin(sums[i / (S::kRows / 2)][i % (S::kRows / 2)]);
 }
 
 // This lane's weights in a block of 32 columns of a slab: the first operands of two products.
 template <class T, class S>
-DSOPS_DEVICE void decode_block(const Decoder<T, S::kFormat>& decode, const u8* stage, int slab, int block, u32 (&weights)[2][4]) {
+DSOPS_DEVICE void decode_block(const Decoder<T, S::kFormat>& decode, const u8* stage, int slab,
+                               int block, u32 (&weights)[2][4]) {
   constexpr int kWordsForEight = 8 / kPerWord<S::kFormat>;
   struct alignas(8) Factors {
     u32 of_feature[2];
   };
   const int first = slab * kSlabFeatures + own_feature();
-  const Factors factors = *reinterpret_cast<const Factors*>(
-      stage + S::kFactorsAt + 4 * (block * S::kFactorPitch + first));
+  const Factors factors = *reinterpret_cast<const Factors*>(stage + S::kFactorsAt +
+                                                            4 * (block * S::kFactorPitch + first));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     // The copy has swizzled the pieces of 16 bytes, so that eight rows lie in different banks.
@@ -115,7 +117,8 @@ struct Writer {
     has_expert = tile.has_expert;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      bias[i] = i < features ? gpu::load_or<T>(op.bias, feature + i, gpu::Span<gpu::kOne>{}, 0.f)[0] : 0.f;
+      bias[i] = i < features ? gpu::load_or<T>(op.bias, feature + i, gpu::Span<gpu::kOne>{}, 0.f)[0]
+                             : 0.f;
     }
   }
 
@@ -139,7 +142,8 @@ DSOPS_DEVICE void add_in_cluster(const Product<T>& op, const Tile& tile, const S
 #pragma unroll
   for (int i = 0; i < S::kSlabs * kEighths; ++i) {
     const float* const four = sums[i / kEighths] + 4 * (i % kEighths);
-    own[i * kMultiplyingThreads] = {to_bits(four[0]), to_bits(four[1]), to_bits(four[2]), to_bits(four[3])};
+    own[i * kMultiplyingThreads] = {to_bits(four[0]), to_bits(four[1]), to_bits(four[2]),
+                                    to_bits(four[3])};
   }
   sync_cluster();
   const int blocks = vendor::cluster_size();
@@ -157,7 +161,8 @@ DSOPS_DEVICE void add_in_cluster(const Product<T>& op, const Tile& tile, const S
       }
       float total[4] = {};
 #pragma unroll
-      for (int i = 0; i < 4 * kMostInCluster; ++i) total[i % 4] += from_bits(parts[i / 4].word[i % 4]);
+      for (int i = 0; i < 4 * kMostInCluster; ++i)
+        total[i % 4] += from_bits(parts[i / 4].word[i % 4]);
       write(eighth, total);
     }
   }

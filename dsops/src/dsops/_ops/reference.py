@@ -95,7 +95,7 @@ def rotary_qk(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def rotary_per_column(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_first: bool, interleaved: bool = False
 ) -> tuple[Tensor, Tensor]:
     heads_dim = -3 if heads_first else -2
     cos, sin = cos.unsqueeze(heads_dim), sin.unsqueeze(heads_dim)
@@ -103,8 +103,11 @@ def rotary_per_column(
 
     def rotate(x: Tensor) -> Tensor:
         to_rotate, rest = x[..., :width], x[..., width:]
-        u, v = to_rotate.chunk(2, -1)
-        return torch.cat([to_rotate * cos + torch.cat([-v, u], -1) * sin, rest], -1)
+        u, v = (
+            (to_rotate[..., ::2], to_rotate[..., 1::2]) if interleaved else to_rotate.chunk(2, -1)
+        )
+        turned = torch.stack([-v, u], -1 if interleaved else -2).flatten(-2)
+        return torch.cat([to_rotate * cos + turned * sin, rest], -1)
 
     return rotate(q), rotate(k)
 

@@ -12,12 +12,11 @@ that it knows. Otherwise it runs the original forward.
 """
 
 import dataclasses
-import re
 from collections import Counter
 
 from torch.nn import Module
 
-from dsops._core.modules import check_model
+from dsops._core.modules import check_model, name_pattern
 from dsops._patch import head, swap
 from dsops._patch.patcher import patch_module
 
@@ -26,7 +25,7 @@ def _format_section(title: str, texts: dict[str, str]) -> list[str]:
     """Modules whose names differ only in their numbers share a line."""
     if not texts:
         return [f"{title}: nothing"]
-    counts = Counter((re.sub(r"\b\d+\b", "*", name), text) for name, text in texts.items())
+    counts = Counter((name_pattern(name), text) for name, text in texts.items())
     lines = [f"{title}:"]
     for (pattern, text), count in counts.items():
         times = f" ({count})" if count > 1 else ""

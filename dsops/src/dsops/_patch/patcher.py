@@ -45,7 +45,7 @@ def patch_module(module: Module) -> str | None:
         return str(reason)
     for target, replacement in replacements.items():
         if not swap.is_patched(target):
-            swap.replace(target, replacement, _reduce_patched_module)
+            swap.replace(target, replacement, _reduce_patched_module, patch_module)
     return None
 
 

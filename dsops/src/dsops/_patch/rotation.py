@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsops._core import autocast, modes
+from dsops._core import autocast
 from dsops._core.launch import DTYPES
 from dsops._ops.rotary import rotate_each
 from dsops._patch.calls import kernels_accept
@@ -108,31 +108,6 @@ def _to_halves(x: Tensor) -> Tensor:
     return torch.unflatten(x, -1, (x.shape[-1] // 2, 2)).transpose(-1, -2).flatten(-2)
 
 
-def _is_seen_to_repeat_entries(table: Tensor) -> bool:
-    """To look at the values would stall a GPU, and a tracer has none."""
-    if not table.is_cpu or modes.is_compiling() or modes.needs_dispatcher((table,)):
-        return False
-    return torch.equal(table[..., ::2], table[..., 1::2])
-
-
-def _rotate_interleaved_per_column(
-    rotate: Rotate, tensors: Sequence[Tensor], cos: Tensor, sin: Tensor
-) -> Sequence[Tensor]:
-    """The kernel has no such form. The tensors are [batch, seq, heads, width].
-
-    Models fill both entries of a pair alike, but nothing makes them. So where that cannot be
-    checked, each pair becomes a row of its own, whose halves are its two columns.
-    """
-    if _is_seen_to_repeat_entries(cos) and _is_seen_to_repeat_entries(sin):
-        return rotate(tensors, cos[..., ::2], sin[..., ::2], True, False, False)
-    batch, seq, _, width = tensors[0].shape
-    tokens, pairs = batch * seq, width // 2
-    cos, sin = (table.expand(batch, seq, width).reshape(tokens, pairs, 2) for table in (cos, sin))
-    as_rows = [x.reshape(tokens, x.shape[2], pairs, 2) for x in tensors]
-    results = rotate(as_rows, cos, sin, False, True, True)
-    return [y.reshape(x.shape) for x, y in zip(tensors, results, strict=True)]
-
-
 def compute(form: Form, operands: Operands, rotate: Rotate = rotate_each) -> Any:
     """What a function of this form returns."""
     tensors, cos, sin = operands
@@ -143,19 +118,15 @@ def compute(form: Form, operands: Operands, rotate: Rotate = rotate_each) -> Any
         sin = -sin
     interleaved = form.pairs is Pairs.INTERLEAVED
     per_column = form.table is Table.PER_COLUMN
-    needs_heads_last = interleaved and per_column
     # Attention's result is laid out like q, and the next projection wants the heads last. For one
     # token that makes no difference.
-    moves_heads = form.heads_first and (needs_heads_last or cos.shape[1] != 1)
+    moves_heads = form.heads_first and cos.shape[1] != 1
     if moves_heads:
         tensors = [x.transpose(1, 2) for x in tensors]
     if form.pairs is Pairs.INTERLEAVED_TO_HALVES:
         tensors = [_to_halves(x) for x in tensors]
-    if needs_heads_last:
-        results = _rotate_interleaved_per_column(rotate, tensors, cos, sin)
-    else:
-        heads_first = form.heads_first and not moves_heads
-        results = rotate(tensors, cos, sin, interleaved, heads_first, per_column)
+    heads_first = form.heads_first and not moves_heads
+    results = rotate(tensors, cos, sin, interleaved, heads_first, per_column)
     if moves_heads:
         results = [y.transpose(1, 2) for y in results]
     return results[0] if len(results) == 1 else tuple(results)

@@ -61,7 +61,9 @@ def _rotate_with_torch(
 ) -> list[Tensor]:
     def rotate(x: Tensor) -> Tensor:
         if per_column:
-            return reference.rotary_per_column(x, x, cos.float(), sin.float(), heads_first)[0]
+            return reference.rotary_per_column(
+                x, x, cos.float(), sin.float(), heads_first, interleaved
+            )[0]
         return reference.rotary(x, cos.float(), sin.float(), interleaved, None, heads_first)
 
     return [rotate(x.float()).to(x.dtype) for x in tensors]

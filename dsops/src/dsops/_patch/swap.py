@@ -7,6 +7,7 @@ subclass has these attributes:
     _dsops_replacement  the Replacement that it was made from
     _dsops_guard        whether the module is still as it was verified
     _dsops_forward      the forward that dsops gave it, to tell if another has taken its place
+    _dsops_patch_again  patches a module whose class quantize_model has changed
 """
 
 from collections.abc import Callable
@@ -42,7 +43,12 @@ def _has_our_forward(patched_class: Any) -> bool:
     return patched_class.forward is patched_class._dsops_forward
 
 
-def replace(module: Module, replacement: Replacement, reduce_ex: Callable[..., Any]) -> None:
+def replace(
+    module: Module,
+    replacement: Replacement,
+    reduce_ex: Callable[..., Any],
+    patch_again: Callable[[Module], Any],
+) -> None:
     """`reduce_ex` becomes the subclass's __reduce_ex__, as pickle cannot name the subclass."""
     original = type(module)
     subclasses = _subclasses.setdefault(original, [])
@@ -53,6 +59,7 @@ def replace(module: Module, replacement: Replacement, reduce_ex: Callable[..., A
     guard = compile_guard(replacement.snapshot)
     body = replacement.make_methods(original, guard, *replacement.settings)
     body["__reduce_ex__"] = reduce_ex
+    body["_dsops_patch_again"] = patch_again
     body["_dsops_original"] = original
     body["_dsops_replacement"] = replacement
     body["_dsops_guard"] = guard

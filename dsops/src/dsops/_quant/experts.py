@@ -147,7 +147,9 @@ def _as_sorted(module: Any) -> ExpertsForm | None:
     def ours(_: Any, product: _Product, *args: Any) -> Tensor:
         return _sorted_forward(product, *args)
 
-    if _computes_the_same(module, parameters, False, ours, (_sample(sum(sizes), _PROBE_WIDTH), sizes)):
+    if _computes_the_same(
+        module, parameters, False, ours, (_sample(sum(sizes), _PROBE_WIDTH), sizes)
+    ):
         return ExpertsForm(SortedExperts, ("weight",), is_transposed=False)
     return None
 

@@ -34,7 +34,9 @@ def _check_target(model: Module, target: Target, scheme: Scheme) -> None:
     name = target.module_name
     module = model.get_submodule(name)
     has_plain_weights = all(type(getattr(module, key)) is Parameter for key in target.is_transposed)
-    if not isinstance(module, QuantizedModule) and (not has_plain_weights or has_hooks(vars(module))):
+    if not isinstance(module, QuantizedModule) and (
+        not has_plain_weights or has_hooks(vars(module))
+    ):
         raise ValueError(
             f"model has hooks on {name!r}, or has sharded or wrapped its weight. Quantize it "
             "before that, or name the layer in `skip`."
@@ -169,7 +171,9 @@ def quantize_model(
         vars(module)["_has_default_mode"] = is_only_constructed and module.training
     frozen.guard_optimizers(dict(old_weights))
     if progress:
-        print(summary.describe(model, choice, quantizer.methods, scheme, size_before), file=sys.stderr)
+        print(
+            summary.describe(model, choice, quantizer.methods, scheme, size_before), file=sys.stderr
+        )
     if warning := summary.warning_if_mostly_wide(model, choice, size_before):
         warnings.warn(warning, stacklevel=3)
     return model

@@ -35,6 +35,10 @@ class Layout(NamedTuple):
     shape: torch.Size  # as it is stored: [features, columns], or [experts, features, columns]
     is_transposed: bool  # whether the module's code has the last two dimensions the other way round
 
+    def __reduce__(self) -> Any:
+        """A pickle need not name this class."""
+        return tuple, (list(self),)
+
 
 def stored_name(name: str, is_transposed: bool) -> str:
     """What a weight is called in a state dict."""
@@ -125,6 +129,7 @@ class QuantizedModule(Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._layouts = {name: Layout(*fields) for name, fields in self._layouts.items()}
         frozen.guard_requires_grad()  # this may be another process than the one that quantized
         frozen.guard_modules_to_save()
 
@@ -195,7 +200,9 @@ class QuantizedModule(Module):
         self, state, prefix, metadata, strict, missing, unexpected, errors
     ) -> None:
         arguments = (state, prefix, metadata, strict, missing, unexpected, errors)
-        is_stored_wide = any(type(state.get(prefix + name)) in modes.PLAIN_TYPES for name in self._layouts)
+        is_stored_wide = any(
+            type(state.get(prefix + name)) in modes.PLAIN_TYPES for name in self._layouts
+        )
         if is_stored_wide and isinstance(type(self), _HolderClass):
             _restore_parameters(self)  # earlier releases quantized only linear layers
             return self._load_from_state_dict(*arguments)

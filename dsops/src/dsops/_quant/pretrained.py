@@ -65,8 +65,14 @@ def random_inputs(model: Any, count: int = 4, length: int = 128) -> dict[str, An
     vocabulary = len(model.get_input_embeddings().weight)
     generator = torch.Generator().manual_seed(0)
     exponents = torch.rand(count, length, generator=generator, dtype=torch.float32, device="cpu")
-    commonest = min(vocabulary, 256)  # the first tokens are mostly single bytes, so are not favoured
-    ids = (commonest * ((1 + vocabulary / commonest) ** exponents - 1)).long().clamp(0, vocabulary - 1)
+    commonest = min(
+        vocabulary, 256
+    )  # the first tokens are mostly single bytes, so are not favoured
+    ids = (
+        (commonest * ((1 + vocabulary / commonest) ** exponents - 1))
+        .long()
+        .clamp(0, vocabulary - 1)
+    )
     first_token = getattr(config, "bos_token_id", None)
     if isinstance(first_token, int) and 0 <= first_token < vocabulary:
         ids[:, 0] = first_token

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from dsops._core.launch import ceil_div
 from dsops._ops.reference import random_words, rms_norm, swiglu
-from dsops._quant.tensor import QuantizedTensor
+from dsops._quant.tensor import QuantizedTensor, pack_codes
 
 _HIGHEST_CODE = {"int8": 127, "int4": 7, "fp8": 448}
 
@@ -89,10 +89,59 @@ def quantize(
         codes = steps.round().clamp(lowest, highest).to(torch.int8)
     data = codes.flatten(-2)[..., :width]
     if format == "int4":
-        nibbles = functional.pad(data, (0, width % 2)).to(torch.uint8) & 15
-        data = nibbles[..., ::2] | (nibbles[..., 1::2] << 4)
+        data = pack_codes(data, format)
     stored_offset = None if symmetric else offset[..., 0]
     return QuantizedTensor(data, scale[..., 0], stored_offset, format, group_size, x.shape, x.dtype)
+
+
+def _search_grids(
+    groups: Tensor, lowest: int, symmetric: bool, is_free: bool
+) -> tuple[Tensor, Tensor]:
+    """The step and the zero of each range that is tried, along a new first dimension."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    if not is_free:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    ranges = torch.arange(16.0, device=groups.device).view(16, *[1] * groups.dim())
+    if symmetric:
+        steps_clipped = torch.where(ranges <= 12, ranges / 4 - 1.5, ranges - 11)
+        step = torch.where(high > -low, high, low) / (lowest - steps_clipped)
+        return step, torch.zeros_like(step)
+    below, above = 0.4 * (ranges / 4).floor(), 0.4 * (ranges % 4)
+    step = (high - low) / (-2 * lowest - 1 + below + above)
+    zero = lowest - below - low / step
+    return step, zero if is_free else zero.round().clamp(lowest, -lowest - 1)
+
+
+def searched_values(
+    x: Tensor,
+    importance: Tensor,
+    format: str,
+    group_size: int,
+    symmetric: bool,
+    scale_dtype: torch.dtype,
+) -> Tensor:
+    """What the search's result dequantizes to, in float64, for whole groups that are not constant."""
+    groups = x.double().unflatten(-1, (-1, group_size))
+    weights = importance.double().expand_as(x).unflatten(-1, (-1, group_size))
+    lowest = -_HIGHEST_CODE[format] - 1
+    is_free = not symmetric and scale_dtype == torch.float32
+    origin = (groups.amin(-1, True) + groups.amax(-1, True)) / 2 if is_free else 0
+    groups = groups - origin
+    step, zero = _search_grids(groups, lowest, symmetric, is_free)
+
+    def total(values: Tensor) -> Tensor:
+        return (weights * values).sum(-1, keepdim=True)
+
+    def steps() -> Tensor:
+        return (groups / step + zero).round().clamp(lowest, -lowest - 1) - zero
+
+    if is_free:
+        zero = zero + total(steps() - groups / step) / weights.sum(-1, keepdim=True)
+    step = (total(steps() * groups) / total(steps().square())).to(scale_dtype).double()
+    candidates = steps() * step
+    best = total((candidates - groups).square()).argmin(0, keepdim=True)
+    values: Tensor = candidates.take_along_dim(best, 0)[0] + origin
+    return values.flatten(-2)
 
 
 def dequantize(q: QuantizedTensor) -> Tensor:

@@ -31,7 +31,9 @@ def _wide_sizes(model: Module, choice: Choice) -> dict[str, int]:
 
 def _lines(notes: Mapping[str, str]) -> list[str]:
     """Weights whose names differ only in their numbers share a line."""
-    counts = Counter((name_pattern(name).removesuffix(".weight"), note) for name, note in notes.items())
+    counts = Counter(
+        (name_pattern(name).removesuffix(".weight"), note) for name, note in notes.items()
+    )
     lines = []
     for (pattern, note), count in counts.items():
         times = f" ({count})" if count > 1 else ""
@@ -60,5 +62,7 @@ def warning_if_mostly_wide(model: Module, choice: Choice, size_before: int) -> s
     total = sum(by_reason.values())
     if 2 * total <= size_before:
         return None
-    causes = "; ".join(f"{_size_text(size)}: {why}" for why, size in by_reason.most_common(3) if size)
+    causes = "; ".join(
+        f"{_size_text(size)}: {why}" for why, size in by_reason.most_common(3) if size
+    )
     return f"{total / size_before:.0%} of the model was not quantized ({causes})"

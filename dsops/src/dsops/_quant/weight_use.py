@@ -20,7 +20,14 @@ from torch.utils._pytree import tree_flatten, tree_map
 from dsops._quant import pretrained
 
 # The position of each product's left factor among its arguments.
-_PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "grouped_mm_fallback": 0, "addmm": 1, "baddbmm": 1}
+_PRODUCTS = {
+    "mm": 0,
+    "bmm": 0,
+    "_grouped_mm": 0,
+    "grouped_mm_fallback": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+}
 _COPIES = ("_to_copy", "clone")
 _VIEWS = ("_unsafe_view",)  # besides those that torch marks
 
@@ -59,7 +66,9 @@ class _Recorder(TorchDispatchMode):
             parameter = self._origin(factor)
             if parameter is not None:
                 self.uses[parameter].in_products = True
-                self.uses[parameter].is_transposed = factor.stride(summed_dim) == parameter.shape[-1]
+                self.uses[parameter].is_transposed = (
+                    factor.stride(summed_dim) == parameter.shape[-1]
+                )
         return left.new_zeros(*left.shape[:-1], right.shape[-1])
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -108,7 +108,9 @@ class WeightView(Tensor):
     def as_quantized_tensor(self) -> QuantizedTensor:
         """For dsops.dequantize and dsops.linear."""
         if self.is_flipped:
-            raise ValueError("q is a weight that is stored transposed. Pass q.mT, or use q.clone().")
+            raise ValueError(
+                "q is a weight that is stored transposed. Pass q.mT, or use q.clone()."
+            )
         return self._stored()
 
     def _values(self) -> Tensor:
@@ -127,10 +129,10 @@ class WeightView(Tensor):
         if not is_itself:
             self._write(values.detach().clone())
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("scale", "offset", "format", "group_size"):
-            return getattr(self._stored(), name)
-        raise AttributeError(f"a quantized weight has no attribute {name!r}")
+    scale = property(lambda self: self._stored().scale)
+    offset = property(lambda self: self._stored().offset)
+    format = property(lambda self: self._stored().format)
+    group_size = property(lambda self: self._stored().group_size)
 
     @property
     def data(self) -> Tensor:

@@ -12,6 +12,7 @@ from dsops._ops import reference
 from dsops._ops.gates import GATES
 from dsops._ops.rotary import rotate_each
 from dsops._quant import reference as quant_reference
+from dsops._quant.expert_linear import expert_linear
 from dsops._quant.tensor import FORMATS
 from dsops._selftest.compare import (
     TOLERANCE,
@@ -76,6 +77,11 @@ def check_linear(x: Tensor, q: dsops.QuantizedTensor, bias: Tensor | None = None
     _check_by_rows(dsops.linear, quant_reference.linear, (x, q, bias), tolerance_factor=0.5)
 
 
+def check_expert_linear(x: Tensor, q: dsops.QuantizedTensor, experts: Tensor) -> None:
+    args = (x, q, experts)
+    _check_by_rows(expert_linear, quant_reference.expert_linear, args, tolerance_factor=0.5)
+
+
 def _check_backward_and_forward(gate: Tensor, up: Tensor, dy: Tensor) -> None:
     for kernels in GATES.values():
         leaves = (gate.detach().requires_grad_(), up.detach().requires_grad_())
@@ -93,14 +99,18 @@ def check_projections(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None
         assert_within(0, kernels.with_projections(x, gate_weight, up_weight), exact, limit)
 
 
-def _check_rotary_per_column(q: Tensor, cos: Tensor, sin: Tensor) -> None:
+def _check_rotary_per_column(q: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     """The tables are not among the arguments, because they have no gradient in this form."""
 
     def function(*tensors: Tensor) -> Any:
-        return rotate_each(tensors, cos, sin, interleaved=False, heads_first=False, per_column=True)
+        return rotate_each(tensors, cos, sin, interleaved, heads_first=False, per_column=True)
 
     exact_function = partial(
-        reference.rotary_per_column, cos=cos.double(), sin=sin.double(), heads_first=False
+        reference.rotary_per_column,
+        cos=cos.double(),
+        sin=sin.double(),
+        heads_first=False,
+        interleaved=interleaved,
     )
     k = q[:, :, 1:]
     _check_by_rows(function, exact_function, (q, k), tolerance_factor=0.5)
@@ -131,4 +141,10 @@ def checks(width: int, dtype: torch.dtype, device: str) -> Iterator[Check]:
     yield "gates, with their results", partial(_check_backward_and_forward, *rand(3, 4, width))
     yield "gates, with their projections", partial(check_projections, x, weight, weight.flip(0))
     cos, sin = rand(2, 2, 3, width // 4 * 2)
-    yield "rotary_qk, by column", partial(_check_rotary_per_column, rand(2, 3, 4, width), cos, sin)
+    check_by_column = partial(_check_rotary_per_column, rand(2, 3, 4, width), cos, sin)
+    yield "rotary_qk, by column", partial(check_by_column, interleaved=False)
+    yield "rotary_qk, by column and interleaved", partial(check_by_column, interleaved=True)
+    experts = torch.tensor([2, 2, 0, 3, 1, 1, 1, -1, 0, 0], device=device)
+    stack = rand(3, features, width, deviation=width**-0.5)
+    q = dsops.quantize(stack, "int4", 32, search=True, scale_dtype=torch.bfloat16)
+    yield "expert_linear", partial(check_expert_linear, x.flatten(0, 1), q, experts)

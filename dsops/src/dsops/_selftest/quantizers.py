@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import dsops
 from dsops._quant import reference
+from dsops._quant.quantize import search_quantize
 from dsops._quant.tensor import FORMATS
 from dsops._selftest.compare import TOLERANCE, Check
 
@@ -47,11 +48,26 @@ def check_fused(name: str, *args: Any) -> None:
         raise AssertionError(f"{differing} of {q.data.numel()} bytes of codes differ")
 
 
+def check_search(x: Tensor, importance: Tensor, *options: Any) -> None:
+    """Ranges may nearly tie, so it is the errors that must agree, and not the codes."""
+    values = dsops.dequantize(search_quantize(x, importance, *options).float())
+    exact_values = reference.searched_values(x, importance, *options)
+    error, exact_error = (
+        ((v - x.double()) ** 2 * importance).sum() for v in (values, exact_values)
+    )
+    assert_close(error, exact_error, rtol=0.05, atol=0)
+
+
 def checks(x: Tensor) -> Iterator[Check]:
     for format, symmetric, stochastic in itertools.product(FORMATS, (True, False), (True, False)):
         if symmetric or format != "fp8":
             options = (format, 32, symmetric, stochastic)
             yield f"quantize{options}", partial(check_quantizer, x, *options)
+    whole_groups = x[..., : x.shape[-1] // 32 * 32]
+    importance = torch.rand(whole_groups.shape[-1], device=x.device)
+    for format, symmetric in itertools.product(("int4", "int8"), (True, False)):
+        scheme = (format, 32, symmetric, torch.bfloat16)
+        yield f"search{scheme}", partial(check_search, whole_groups, importance, *scheme)
     fused_ops: dict[str, tuple[Any, ...]] = {
         "swiglu_quantize": (x, x.flip(0)),
         "add_rms_norm_quantize": (x, x.flip(0), x[0], 1e-6),

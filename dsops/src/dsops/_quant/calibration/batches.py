@@ -47,7 +47,9 @@ def _calls_for(model: Module, batch: Any) -> list[Arguments]:
         return [Arguments((batch[None] if is_one_sequence else batch,), options)]
     if isinstance(batch, Mapping):
         if isinstance(batch.get("input_ids"), list):
-            raise TypeError("calibration has lists of tokens. Give the tokenizer return_tensors='pt'.")
+            raise TypeError(
+                "calibration has lists of tokens. Give the tokenizer return_tensors='pt'."
+            )
         inputs = dict(batch)
         if language_model is not None and not language_model.config.is_encoder_decoder:
             inputs.pop("labels", None)

@@ -96,7 +96,9 @@ class BlockQuantizer:
         modules, inputs = [], {}
         try:
             for target, weights in zip(targets, wide, strict=True):
-                rough = {key: self.scheme.round_to_nearest(weight) for key, weight in weights.items()}
+                rough = {
+                    key: self.scheme.round_to_nearest(weight) for key, weight in weights.items()
+                }
                 modules.append(self.replacer.replace(target, rough))
             with observing(modules, keeps_products=is_calibrating) as seen:
                 results = self._run(name, calls)
@@ -116,7 +118,9 @@ class BlockQuantizer:
             calls = [moved(call, device) for call in calls]
             if is_calibrating and not self.methods:
                 self._run(name, calls[:1])  # so that bad batches fail before anything has changed
-            return [moved(result, home) for result in self._quantize_block(name, calls, is_calibrating)]
+            return [
+                moved(result, home) for result in self._quantize_block(name, calls, is_calibrating)
+            ]
         finally:
             self.model.get_submodule(name).to(home)
 

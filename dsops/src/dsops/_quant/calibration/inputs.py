@@ -62,7 +62,9 @@ class Inputs:
         products = (_SHARED_ROWS * shared).repeat(len(experts), 1, 1)
         if self.expert_rows:
             for index, expert in enumerate(experts):
-                products[index] += _products(torch.cat([x[e == expert] for x, e in self.expert_rows]))
+                products[index] += _products(
+                    torch.cat([x[e == expert] for x, e in self.expert_rows])
+                )
         diagonal = products.diagonal(dim1=1, dim2=2)
         products /= diagonal.mean(1)[:, None, None]
         # With few rows for its width, most of what seems to be correlation is chance.

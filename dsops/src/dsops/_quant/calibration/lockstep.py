@@ -86,7 +86,9 @@ def run(
             forward.wait()
         while requests := {forward: forward.request for forward in forwards if forward.request}:
             name = next(iter(requests.values())).block_name
-            waiting = {f: request.call for f, request in requests.items() if request.block_name == name}
+            waiting = {
+                f: request.call for f, request in requests.items() if request.block_name == name
+            }
             if name in unvisited:
                 del vars(unvisited.pop(name))["forward"]
             results = run_block(name, list(waiting.values()))

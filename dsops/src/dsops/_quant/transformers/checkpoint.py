@@ -20,7 +20,7 @@ def _keys_and_layouts(path: str) -> tuple[list[str], dict[str, Tensor]]:
     else:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         keys, read, read_part = list(state), state.get, state.get
-    scales = {key: read_part(key)[:0] for key in keys if key.endswith(".scale") and key.removesuffix(".scale") + ".data" in keys}
+    scales = {key: read_part(key)[:0] for key in keys if key.endswith(".weight.scale")}
     return keys, scales | {key: read(key) for key in keys if key.endswith(LAYOUT_SUFFIX)}
 
 
