@@ -11,6 +11,15 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from checkpoints import (
+    MIXTURES,
+    assert_identical,
+    edit_tensors,
+    output,
+    quantized,
+    quantized_modules,
+    tiny,
+)
 from families import COMMON, assert_same, model_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -18,29 +27,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import dsops
 from dsops.nn import QuantizedLinear
 
-TOKENS = torch.arange(3, 9)[None]
-
-
-def quantized(model, *args, **options):
-    return dsops.quantize_model(model, *args, progress=False, **options)
-
 
 def saved(folder, family="llama", **changed):
     model = quantized(model_of(family, **changed)).eval()
     model.save_pretrained(folder)
     return model
-
-
-@torch.no_grad()
-def output(model):
-    return model(TOKENS.to(model.device))[0]
-
-
-def assert_identical(loaded, model):
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert list(map(type, loaded.modules())) == list(map(type, model.modules()))
-    assert not any(module.training for module in loaded.modules())
-    assert torch.equal(output(loaded), output(model))
 
 
 @pytest.mark.parametrize(
@@ -66,6 +57,28 @@ def test_the_round_trip_and_a_second_one_in_shards(family, options, tmp_path):
     assert_identical(AutoModelForCausalLM.from_pretrained(tmp_path / "second"), model)
     configs = [json.loads(path.read_text()) for path in tmp_path.glob("*/config.json")]
     assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
+
+
+@pytest.mark.parametrize("family", [*MIXTURES, "falcon"])
+def test_modules_that_are_no_plain_linear_layers(family, tmp_path):
+    model = quantized(tiny(family, torch.bfloat16), skip=["*.0.mlp"] if "qwen" in family else None)
+    assert any(type(m) is not QuantizedLinear for m in quantized_modules(model).values())
+    model.save_pretrained(tmp_path / "first", max_shard_size="20KB")
+    loaded, info = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "first", output_loading_info=True
+    )
+    assert not any(info.values())
+    assert_identical(loaded, model)
+    loaded.save_pretrained(tmp_path / "second")
+    wider = AutoModelForCausalLM.from_pretrained(tmp_path / "second", dtype=torch.float32)
+    torch.testing.assert_close(wider.state_dict(), model.float().state_dict(), rtol=0, atol=0)
+
+
+def test_experts_that_lack_their_layout_are_refused(tmp_path):
+    quantized(tiny("gpt_oss")).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, {"model.layers.1.mlp.experts.down_proj.T.dsops_layout": None})
+    with pytest.raises(ValueError, match=r"lacks .*down_proj.T.dsops_layout"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_each_layer_keeps_its_own_format(tmp_path):
@@ -125,8 +138,8 @@ def test_a_device_map_that_offloads(device, tmp_path):
     assert loaded.model.layers[1].self_attn.q_proj.bias.is_meta
     assert torch.equal(output(loaded), output(model))
     assert torch.equal(output(loaded), output(model))  # after the hooks have offloaded again
-    with pytest.raises(ValueError, match="offload_buffers"):
-        AutoModelForCausalLM.from_pretrained(tmp_path, **options, offload_buffers=True)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, **options, offload_buffers=True)
+    assert torch.equal(output(loaded), output(model))
 
 
 def test_loading_makes_no_wide_weight(tmp_path):
@@ -163,10 +176,7 @@ def test_a_loaded_model_takes_a_new_head_and_an_adapter(tmp_path):
 @pytest.mark.parametrize("part", ["weight.data", "weight.scale", "weight.dsops_layout", "bias"])
 def test_a_checkpoint_that_lacks_a_part_is_refused(part, tmp_path):
     saved(tmp_path, "qwen2")
-    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
-    del state[f"model.layers.1.self_attn.q_proj.{part}"]
-    (tmp_path / "model.safetensors").unlink()
-    safetensors.torch.save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    edit_tensors(tmp_path, {f"model.layers.1.self_attn.q_proj.{part}": None})
     with pytest.raises(ValueError, match=f"lacks .*q_proj.{part}"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 

@@ -1,50 +1,55 @@
-"""Finds the quantized weights in a checkpoint's files, without reading their codes."""
+"""Reads a checkpoint's tensors one at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from dsops._quant.quantize import quantize
-from dsops._quant.state_dict import LAYOUT_SUFFIX, unflatten_state_dict
-from dsops._quant.tensor import QuantizedTensor
+_HEADER_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 
 
-def _keys_and_layouts(path: str) -> tuple[list[str], dict[str, Tensor]]:
-    """Also gives a tensor with no elements for each scale, for its dtype."""
-    if path.endswith(".safetensors"):
-        file: Any = safe_open(path, framework="pt")  # type: ignore[no-untyped-call]
-        keys, read, read_part = list(file.keys()), file.get_tensor, file.get_slice
-    else:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        keys, read, read_part = list(state), state.get, state.get
-    scales = {key: read_part(key)[:0] for key in keys if key.endswith(".weight.scale")}
-    return keys, scales | {key: read(key) for key in keys if key.endswith(LAYOUT_SUFFIX)}
+class Checkpoint(Mapping[str, Tensor]):
+    """The tensors of all its files, on the CPU. The files are mapped, and are not read whole."""
 
+    def __init__(self, paths: Iterable[Any]) -> None:
+        self._files: dict[str, Any] = {}  # by key
+        for path in map(str, paths):
+            if path.endswith(".safetensors"):
+                file: Any = safe_open(path, framework="pt")  # type: ignore[no-untyped-call]
+            else:
+                file = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            self._files.update(dict.fromkeys(file.keys(), file))
 
-def quantized_weights(paths: Iterable[str]) -> dict[str, QuantizedTensor]:
-    """Empty weights on the meta device, by the names that the wide weights would have."""
-    keys: set[str] = set()
-    layouts: dict[str, Tensor] = {}
-    with torch.device("cpu"):  # from_pretrained has made meta the default
-        for path in paths:
-            file_keys, file_layouts = _keys_and_layouts(str(path))
-            keys.update(file_keys)
-            layouts.update(file_layouts)
-    for key in keys:
-        layout_key = key.removesuffix(".data") + LAYOUT_SUFFIX
-        if key.endswith(".weight.data") and layout_key not in keys:
-            raise ValueError(f"state lacks {layout_key!r}")
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
-    # Unflattening checks the layouts and that every part is there. It reads no other tensor.
-    unread = torch.empty(0, device="meta")
-    state = unflatten_state_dict(dict.fromkeys(keys, unread) | layouts)
-    weights = {}
-    for name, q in state.items():
-        if isinstance(q, QuantizedTensor):
-            wide = torch.empty(q.shape, dtype=q.dtype, device="meta")
-            empty = quantize(wide, q.format, q.group_size, symmetric=q.offset is None)
-            weights[name] = empty._on_meta_with(q.group_size, q.scale.dtype)
-    return weights
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __getitem__(self, key: str) -> Tensor:
+        file = self._files[key]
+        with torch.device("cpu"):  # whatever the program's default is
+            tensor: Tensor = file[key] if isinstance(file, dict) else file.get_tensor(key)
+        return tensor
+
+    def on_meta(self, key: str) -> Tensor:
+        """A tensor's shape and dtype, from its file's header."""
+        file = self._files[key]
+        if not isinstance(file, dict):
+            entry = file.get_slice(key)
+            if dtype := _HEADER_DTYPES.get(entry.get_dtype()):
+                return torch.empty(entry.get_shape(), dtype=dtype, device="meta")
+        return self[key].to("meta")

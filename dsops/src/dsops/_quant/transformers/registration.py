@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from dsops._quant.layer import QuantizedLinear
+from dsops._quant.module import QuantizedModule
 from dsops._quant.state_dict import LAYOUT_SUFFIX
 from dsops._quant.transformers.saving import CONFIG_VERSION, METHOD, update_configs
 
@@ -70,7 +70,7 @@ def _wrap_save_pretrained(model_class: Any) -> None:
 
 def _ignored_quantized_weights(model: Any, loading_info: dict[str, Any]) -> bool:
     has_layouts = any(key.endswith(LAYOUT_SUFFIX) for key in loading_info["unexpected_keys"])
-    return has_layouts and not any(isinstance(m, QuantizedLinear) for m in model.modules())
+    return has_layouts and not any(isinstance(m, QuantizedModule) for m in model.modules())
 
 
 def _our_quantization_config() -> Any:
