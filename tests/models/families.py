@@ -46,6 +46,19 @@ def model_of(family, device="cpu", dtype=torch.float32, **changed):
     return model.to(device, dtype)
 
 
+@torch.no_grad()
+def dequantized_twin(model, wide):
+    """A copy of the wide model, with the values that the quantized one stands for."""
+    twin = copy.deepcopy(wide)
+    for module_name, module in model.named_modules():
+        for name in getattr(module, "_layouts", ()):
+            plain = twin.get_submodule(module_name)
+            weight = getattr(module, name)
+            is_conv1d = type(plain).__name__ == "Conv1D"
+            getattr(plain, name).requires_grad_(False).copy_(weight.T if is_conv1d else weight)
+    return twin
+
+
 def batch_of(device="cpu", length=24):
     """Left-padded."""
     tokens = torch.randint(2, 211, (3, length), generator=torch.Generator().manual_seed(1))
