@@ -14,6 +14,8 @@ from dsops._quant.quantize import add_rms_norm_quantize, dequantize, quantize, s
 from dsops._quant.state_dict import flatten_state_dict, unflatten_state_dict
 from dsops._quant.tensor import QuantizedTensor
 from dsops._quant.transformers import registration as _registration
+from dsops._quant.transformers.exporting import save_compressed_tensors
+from dsops._quant.transformers.loading import load_quantized
 
 __version__ = "0.1.0"
 
@@ -31,6 +33,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "load_quantized",
     "nn",
     "optim",
     "patch",
@@ -39,6 +42,7 @@ __all__ = [
     "rms_norm",
     "rotary",
     "rotary_qk",
+    "save_compressed_tensors",
     "softmax",
     "swiglu",
     "swiglu_quantize",

@@ -24,7 +24,7 @@ _SMALLEST_MATRIX_SIDE = 16  # below this, a parameter that is no layer's weight 
 SKIPPED, TRAINABLE, ADAPTER = "named in skip", "trainable beside frozen ones", "part of an adapter"
 _EMBEDDING, _CONVOLUTION, _ROUTER = "an embedding", "a convolution", "a router"
 _TIED, _OUTPUT_LAYER = "tied to another weight", "the output layer"
-_OUTSIDE_BLOCKS, _NEW = "outside the blocks", "not in the checkpoint"
+_OUTSIDE_BLOCKS, NEW = "outside the blocks", "not in the checkpoint"
 _NOT_MULTIPLIED = "used outside matrix products"
 _NOT_SEEN = "no linear layer's, and not seen in use"
 
@@ -175,7 +175,7 @@ def _reasons_by_place(model: Module, skip: Collection[str] | None) -> dict[Modul
         elif module is not output_layer and module not in body and not wants_heads_too:
             reasons[module] = _OUTSIDE_BLOCKS
         elif module in new_layers and not wants_heads_too:
-            reasons[module] = _NEW
+            reasons[module] = NEW
     return reasons
 
 

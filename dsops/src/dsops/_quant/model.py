@@ -1,6 +1,5 @@
 """Quantizes a model's weights."""
 
-import sys
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Sequence
@@ -25,7 +24,7 @@ from dsops._quant.scheme import Scheme
 from dsops._quant.transformers.saving import update_configs
 
 
-def _is_finite(weight: Tensor) -> bool:
+def is_finite(weight: Tensor) -> bool:
     low, high = weight.aminmax()  # unlike weight.isfinite(), this allocates nothing large
     return bool(low.isfinite() and high.isfinite())
 
@@ -44,12 +43,12 @@ def _check_target(model: Module, target: Target, scheme: Scheme) -> None:
     for weight in wide_weights(model, target).values():
         if weight.dtype not in DTYPES:
             raise TypeError(f"model has {weight.dtype} in {name!r}; expected {list_dtypes(DTYPES)}")
-        if not weight.is_meta and not _is_finite(weight):
+        if not weight.is_meta and not is_finite(weight):
             raise ValueError(f"model has a NaN or an infinity in {name!r}")
         scheme.check(weight)
 
 
-def _checked_choice(model: Module, skip: Collection[str] | None, scheme: Scheme) -> Choice:
+def checked_choice(model: Module, skip: Collection[str] | None, scheme: Scheme) -> Choice:
     check_model(model)
     if wide_weight(model) is not None:
         raise TypeError("model is itself a layer. Use dsops.nn.QuantizedLinear.from_weight.")
@@ -85,7 +84,7 @@ def _gpu_for_calibration(model: Module) -> torch.device | None:
     return torch.device("cuda") if is_on_cpu and has_gpu else None
 
 
-def _quantize_on_random_tokens(quantizer: BlockQuantizer, whole_model: Module) -> None:
+def quantize_on_random_tokens(quantizer: BlockQuantizer, whole_model: Module) -> None:
     runner = pretrained.token_model(whole_model)
     if runner is None or not _has_values(runner):
         return
@@ -136,7 +135,7 @@ def quantize_model(
     """
     # All checks come first, so that a refused call changes nothing.
     scheme = Scheme.from_options(format, group_size, symmetric, search)
-    choice = _checked_choice(model, skip, scheme)
+    choice = checked_choice(model, skip, scheme)
     calls = None if calibration is None else _calibration_calls(model, calibration, scheme)
     if device is not None:
         device = torch.empty(0, device=device).device
@@ -159,7 +158,7 @@ def quantize_model(
             if calls:
                 quantizer.quantize_by_running(model, calls, is_calibrating=True)
             elif scheme.search and choice.targets:
-                _quantize_on_random_tokens(quantizer, whole_model)
+                quantize_on_random_tokens(quantizer, whole_model)
             quantizer.quantize_the_rest()
         finally:  # what an interrupted call has quantized is in order too
             done = [t for t in choice.targets if t.weight_names()[0] in quantizer.methods]
@@ -170,10 +169,5 @@ def quantize_model(
         module = model.get_submodule(target.module_name)
         vars(module)["_has_default_mode"] = is_only_constructed and module.training
     frozen.guard_optimizers(dict(old_weights))
-    if progress:
-        print(
-            summary.describe(model, choice, quantizer.methods, scheme, size_before), file=sys.stderr
-        )
-    if warning := summary.warning_if_mostly_wide(model, choice, size_before):
-        warnings.warn(warning, stacklevel=3)
+    summary.report(model, choice, quantizer.methods, scheme, size_before, progress)
     return model

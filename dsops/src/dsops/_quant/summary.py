@@ -1,5 +1,7 @@
 """Tells the user what quantize_model has done."""
 
+import sys
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 
@@ -66,3 +68,17 @@ def warning_if_mostly_wide(model: Module, choice: Choice, size_before: int) -> s
         f"{_size_text(size)}: {why}" for why, size in by_reason.most_common(3) if size
     )
     return f"{total / size_before:.0%} of the model was not quantized ({causes})"
+
+
+def report(
+    model: Module,
+    choice: Choice,
+    methods: Mapping[str, str],
+    scheme: Scheme,
+    size_before: int,
+    progress: bool,
+) -> None:
+    if progress:
+        print(describe(model, choice, methods, scheme, size_before), file=sys.stderr)
+    if warning := warning_if_mostly_wide(model, choice, size_before):
+        warnings.warn(warning, stacklevel=4)

@@ -1,8 +1,9 @@
 """Quantizes a model one block at a time, so that only one need be on the GPU."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,7 +58,10 @@ class BlockQuantizer:
         scheme: Scheme,
         device: torch.device | None,
         count_one: Callable[[], Any],
+        read_weights: Callable[[Target], Mapping[str, Tensor]] | None = None,
     ) -> None:
+        """`read_weights` gives a target's wide weights, if the model does not hold them."""
+        self.read_weights = read_weights or functools.partial(wide_weights, model)
         self.model, self.scheme, self.device, self.count_one = model, scheme, device, count_one
         self.replacer = Replacer(model)
         self.methods: dict[str, str] = {}
@@ -74,7 +78,9 @@ class BlockQuantizer:
             return q, "by inputs from random tokens"
         return gptq.round_for_outputs(weight, q, inputs), "calibrated"
 
-    def _finish(self, target: Target, wide: dict[str, Tensor], inputs: dict[str, Inputs]) -> None:
+    def _finish(
+        self, target: Target, wide: Mapping[str, Tensor], inputs: dict[str, Inputs]
+    ) -> None:
         weights = {}
         for name, weight in wide.items():
             on_device = weight.to(self.device or weight.device)
@@ -92,7 +98,7 @@ class BlockQuantizer:
     def _quantize_block(self, name: str, calls: list[Arguments], is_calibrating: bool) -> list[Any]:
         """The inputs are seen on roughly quantized weights, as all products then pass one place."""
         targets = self.remaining.pop(name)
-        wide = [wide_weights(self.model, target) for target in targets]
+        wide = [self.read_weights(target) for target in targets]
         modules, inputs = [], {}
         try:
             for target, weights in zip(targets, wide, strict=True):
@@ -138,4 +144,4 @@ class BlockQuantizer:
     def quantize_the_rest(self) -> None:
         for name in list(self.remaining):
             for target in self.remaining.pop(name):
-                self._finish(target, wide_weights(self.model, target), {})
+                self._finish(target, self.read_weights(target), {})

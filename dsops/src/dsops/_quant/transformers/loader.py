@@ -48,7 +48,8 @@ def _target(name: str, module: Any, is_transposed: dict[str, bool]) -> Target:
     form = experts_form(module)
     if form and is_transposed == dict.fromkeys(form.names, form.is_transposed):
         return Target(name, form.base, dict.fromkeys(form.names, form.is_transposed))
-    return Target(name, QuantizedModule, is_transposed)
+    in_order = {key: is_transposed[key] for key in module._parameters if key in is_transposed}
+    return Target(name, QuantizedModule, in_order)
 
 
 class StoredLoader(Loader):

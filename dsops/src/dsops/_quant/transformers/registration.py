@@ -18,14 +18,23 @@ from dsops._quant.transformers.saving import CONFIG_VERSION, METHOD, update_conf
 _MODELING_MODULE = "transformers.modeling_utils"
 
 
+def import_transformers(function_name: str) -> Any:
+    """For a function of dsops that cannot do without it."""
+    try:
+        transformers = importlib.import_module("transformers")
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{function_name} needs transformers. Install it.") from error
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise RuntimeError(
+            f"transformers is {transformers.__version__}; {function_name} needs version 5 or later "
+            "for a quantized model. Upgrade transformers."
+        )
+    return transformers
+
+
 def _select_our_quantizer(quantization_config: dict[str, Any]) -> None:
     """Makes a config that dsops saved into one that selects dsops's quantizer."""
-    version = sys.modules["transformers"].__version__
-    if int(version.partition(".")[0]) < 5:
-        raise RuntimeError(
-            f"transformers is {version}; from_pretrained needs version 5 or later for a model that "
-            "dsops quantized. Upgrade transformers."
-        )
+    import_transformers("from_pretrained")
     stored_version = quantization_config[METHOD].get("version")
     if stored_version != CONFIG_VERSION:
         raise ValueError(
