@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -117,6 +118,16 @@ def test_what_cannot_be_written_is_refused(family, options, message, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_wide_model_and_an_adapter_are_refused(tmp_path):
+    model = tiny("llama")
+    with pytest.raises(ValueError, match="no quantized weight"):
+        dsops.save_compressed_tensors(model, tmp_path)
+    with_adapter = peft.get_peft_model(quantized(model), peft.LoraConfig())
+    for either in (with_adapter, model):
+        with pytest.raises((TypeError, ValueError), match="adapter"):
+            dsops.save_compressed_tensors(either, tmp_path)
+
+
 def test_nothing_is_overwritten_or_left_half_written(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     model = exported("default", tmp_path)
@@ -179,9 +190,13 @@ def logits_without_dsops(folders):
     return [torch.load(folder / "logits.pt") for folder in folders]
 
 
+@pytest.mark.long
 def test_transformers_loads_what_we_write_without_dsops(tmp_path):
     pytest.importorskip("compressed_tensors")
-    cases = [case for case in CASES if LOADS_PACKED_EXPERTS or case not in ("mixtral", "qwen3-moe")]
+    left_out = ["subclass"]  # Falcon's initializer fails on any packed layer
+    if not LOADS_PACKED_EXPERTS:
+        left_out += ["mixtral", "qwen3-moe"]
+    cases = [case for case in CASES if case not in left_out]
     ours = [output(exported(case, tmp_path / case)) for case in cases]
     assert_same(ours, logits_without_dsops([tmp_path / case for case in cases]), tolerance=1e-5)
 
@@ -233,5 +248,4 @@ def test_a_real_model_in_both_directions(tmp_path):
     compress_with_library(wide, tmp_path / "theirs", num_bits=4, group_size=64, symmetric=False)
     ours = [output(model), output(dsops.load_quantized(tmp_path / "theirs"))]
     theirs = logits_without_dsops([tmp_path / "ours", tmp_path / "theirs"])
-    print([(a - b).abs().max().item() for a, b in zip(ours, theirs, strict=True)])
     assert_same(ours, theirs, tolerance=1e-5)

@@ -87,5 +87,6 @@ class Rules:
         converter, first_name = copy.deepcopy(conversion.converter), conversion.names[0]
         for key, pattern in conversion.patterns.items():
             converter.add_tensor(first_name, key, pattern, functools.partial(read, key))
-        result = converter.convert(first_name, model=self._model, config=self._model.config)[name]
+        results = converter.convert(first_name, model=self._model, config=self._model.config)
+        result = (results[0] if isinstance(results, tuple) else results)[name]  # a tuple in 5.0
         return result[0] if isinstance(result, list) else result  # type: ignore[no-any-return]

@@ -139,7 +139,12 @@ class DsopsQuantizer(HfQuantizer):  # type: ignore[misc,unused-ignore]
         _insert_empty_weights(model, self.loader)
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self.ignored_keys = model._keys_to_ignore_on_load_unexpected
-        model._keys_to_ignore_on_load_unexpected = {*(self.ignored_keys or ()), _HIDDEN_KEY}
+        collection = (
+            set if isinstance(self.ignored_keys, set) else list
+        )  # it depends on the version
+        model._keys_to_ignore_on_load_unexpected = collection(
+            [*(self.ignored_keys or ()), _HIDDEN_KEY]
+        )
         return [_HideKeys(self.loader.keys), *self.loader.rules]
 
     def get_weight_conversions(self) -> list[Any]:

@@ -147,9 +147,8 @@ class WideLoader(Loader):
         # The run takes over each block's forward, and so drops that of a device_map's hook.
         hooked = {m: vars(m)["forward"] for m in model.modules() if "forward" in vars(m)}
 
-        with torch.hub.tqdm(
-            total=len(self.targets), unit="layer", disable=not options.progress
-        ) as bar:  # type: ignore[attr-defined]
+        tqdm = torch.hub.tqdm  # type: ignore[attr-defined]
+        with tqdm(total=len(self.targets), unit="layer", disable=not options.progress) as bar:
             methods = self._quantize(self.targets, bar, runs_model=options.scheme.search)
             # The run turns any error into a warning. One from reading is raised here instead.
             if unread := [t for t in self.targets if not methods.keys() >= {*t.weight_names()}]:

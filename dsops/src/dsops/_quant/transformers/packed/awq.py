@@ -18,8 +18,7 @@ from dsops._quant.transformers.packed.words import unpack_words
 
 def _unpack_features(words: Tensor) -> Tensor:
     """With features first. A word has four even features and then the four odd ones."""
-    fields = unpack_words(words, 4)
-    return fields.unflatten(-1, (-1, 2, 4)).mT.flatten(1).T
+    return unpack_words(words, 4).view(len(words), -1, 2, 4).mT.flatten(1).T
 
 
 class Awq(PackedFormat):

@@ -23,8 +23,8 @@ def pack_words(fields: Tensor, bits: int) -> Tensor:
 
 def to_signed(fields: Tensor, bits: int) -> Tensor:
     """As int8, in which the middle of the range is 0."""
-    return (fields - 2 ** (bits - 1)).view(torch.int8)
+    return (fields - (1 << (bits - 1))).view(torch.int8)
 
 
 def to_unsigned(codes: Tensor, bits: int) -> Tensor:
-    return codes.view(torch.uint8) + 2 ** (bits - 1)
+    return codes.view(torch.uint8) + (1 << (bits - 1))
