@@ -27,13 +27,17 @@ def without_converters_of(keys: Collection[str], rules: list[Any]) -> list[Any]:
 
 
 def default_rules(model: Any) -> list[Any]:
-    """The rules that save_pretrained reverses for a model that was only constructed."""
+    """The rules from the keys of this family's checkpoints to the model's.
+
+    Only some checkpoints need a change of prefix, so one counts if it was used to load this model.
+    """
     from transformers import core_model_loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     prefix_change = getattr(core_model_loading, "PrefixChange", ())
     rules = get_model_conversion_mapping(model, add_legacy=False)
-    return [rule for rule in rules if not isinstance(rule, prefix_change)]
+    used = [rule.source_patterns for rule in getattr(model, "_weight_conversions", None) or ()]
+    return [r for r in rules if not isinstance(r, prefix_change) or r.source_patterns in used]
 
 
 def _keep_quantized_weights_whole(model: Any, code_keys: list[str]) -> None:

@@ -102,7 +102,7 @@ class Export:
         self.twin.to(model.dtype)
         added_rules = llama4_rules(model)
         self.needs_new_transformers = not added_rules
-        self.twin._weight_conversions = [*default_rules(self.twin), *added_rules]
+        self.twin._weight_conversions = [*default_rules(model), *added_rules]
         self.converters = [
             rule.reverse_transform()
             for rule in self.twin._weight_conversions
