@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import dsops
+from dsops._quant.scheme import Scheme
 
 
 class Case(NamedTuple):
@@ -119,20 +120,22 @@ def views() -> Iterator[Case]:
     yield Case("rms_norm", label, lambda: (transposed(), rand(128)))
 
 
+def _linear_case(rows: int, width: int, features: int, format: str, group_size: int) -> Case:
+    """The weight is as quantize_model would make it."""
+
+    def arguments() -> tuple[Any, ...]:
+        scheme = Scheme.from_options(format, group_size, symmetric=True, search=None)
+        return rand(rows, width), scheme.quantize(rand(features, width))
+
+    label = f"bf16 {rows} x {width} -> {features}, {format}, group {group_size}"
+    return Case("linear", label, arguments)
+
+
 def linear() -> Iterator[Case]:
-    """A Llama's widest layer, and then its others."""
-
-    def case(rows: int, width: int, features: int, format: str) -> Case:
-        def arguments() -> tuple[Any, ...]:
-            return rand(rows, width), dsops.quantize(rand(features, width), format)
-
-        return Case("linear", f"bf16 {rows} x {width} -> {features}, {format}", arguments)
-
-    yield from (case(rows, 4096, 14336, "int4") for rows in (1, 8, 16, 32, 64, 128, 256, 4096))
-    for rows in (1, 16):
-        yield from (case(rows, 4096, 14336, format) for format in ("int8", "fp8"))
-        for width, features in ((14336, 4096), (4096, 4096), (4096, 1024)):
-            yield case(rows, width, features, "int4")
+    """A Llama's widest layer."""
+    for format, group_size in (("int4", 32), ("int4", 128), ("int8", 128), ("fp8", 128)):
+        for rows in (1, 16, 32, 64, 128, 256, 4096):
+            yield _linear_case(rows, 4096, 14336, format, group_size)
 
 
 def host() -> Iterator[Case]:

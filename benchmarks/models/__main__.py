@@ -4,13 +4,15 @@ import argparse
 
 import torch
 
-from benchmarks.models import decode, train, ways
+from benchmarks.models import decode, quantizing, train, ways
 
 SUITES = {
     "cpu": decode.on_the_cpu,
     "host": decode.host_time,
     "generate": decode.generate,
     "graph": decode.in_a_graph,
+    "experts": decode.experts_in_a_graph,
+    "quantize": quantizing.table,
     "train": train.table,
 }
 
@@ -25,7 +27,7 @@ def main() -> None:
     present = list(SUITES) if torch.cuda.is_available() else ["cpu", "host"]
     if unknown := set(args.suites) - set(present):
         parser.error(f"this machine can run {', '.join(present)}, not {', '.join(unknown)}")
-    for suite in (name for name in present if name in (args.suites or present[-3:])):
+    for suite in (name for name in present if name in (args.suites or present[2:] or present)):
         print()
         for index, row in enumerate(SUITES[suite]([way for way in ways.WAYS if way in args.ways])):
             print(f"| {' | '.join(row)} |", flush=True)

@@ -52,13 +52,13 @@ def generate(chosen: list[str]) -> Iterator[list[Any]]:
 
 
 @torch.no_grad()
-def replaying(model: Any, count: int) -> Callable[[], Any]:
+def replaying(model: Any, count: int, batch: int = 1) -> Callable[[], Any]:
     cache = transformers.StaticCache(model.eval().config, max_cache_len=256)
-    prompt = shapes.tokens(1, PROMPT, "cuda")
+    prompt = shapes.tokens(batch, PROMPT, "cuda") % model.config.vocab_size
     token, graph = prompt[:, :1].clone(), torch.cuda.CUDAGraph()
 
     def step(given: torch.Tensor = token) -> None:
-        token.copy_(model(given, past_key_values=cache).logits[:, -1:].argmax(-1))
+        token.copy_(model(given, past_key_values=cache, logits_to_keep=1).logits.argmax(-1))
 
     step(prompt)
     step()
@@ -69,21 +69,55 @@ def replaying(model: Any, count: int) -> Callable[[], Any]:
         cache.reset()
         for _ in range(count):
             graph.replay()
-        return token.item()
+        return token.tolist()
 
     return run
 
 
 def in_a_graph(_: list[str]) -> Iterator[list[Any]]:
-    """The 8B model, with a static cache of 256 tokens."""
+    """The 8B model, patched, with a static cache of 256 tokens for each sequence."""
     plain = shapes.llama("8B", "cuda")
     dsops.patch(plain)
-    models = {"bf16, patched": plain}
-    for name, skip in (("int4, patched", None), ("int4 output layer too", ())):
+    models = {"bf16": plain}
+    schemes: dict[str, dict[str, Any]] = {
+        "int4": {},
+        "int4, groups of 128": {"group_size": 128},
+        "int4, output layer too": {"skip": ()},
+    }
+    for name, options in schemes.items():
         models[name] = copy.deepcopy(plain)
-        ways.int4(models[name], skip=skip)
-    runs = {name: replaying(model, 64) for name, model in models.items()}
-    return _table("CUDA graph", models, _rates(runs, 64))
+        ways.int4(models[name], **options)
+    yield ["Tokens a second in a CUDA graph", *models]
+    yield ["GiB of weights", *(f"{shapes.gibibytes(model):.1f}" for model in models.values())]
+    for batch in (1, 16, 64, 256):
+        steps = 32 if batch == 1 else 4
+        runs = {name: replaying(model, steps, batch) for name, model in models.items()}
+        rates = _rates(runs, steps * batch, rounds=3)
+        cells = (f"{rate:.0f} ({rate / rates['bf16']:.2f})" for rate in rates.values())
+        yield [f"Batch of {batch}", *cells]
+        del runs
+
+
+def experts_in_a_graph(_: list[str]) -> Iterator[list[Any]]:
+    """One sequence. `eager` waits for the host, so a graph cannot hold it."""
+    implementations = ("grouped_mm", "batched_mm")
+    yield ["Tokens a second", *implementations, "The faster, patched", "int4, patched"]
+    for name in shapes.MIXTURES:
+        wide, runs = shapes.mixture(name), {}
+        for implementation in implementations:
+            wide.set_experts_implementation(implementation)
+            runs[implementation] = replaying(wide, 32)
+        rates = _rates(runs, 32, rounds=1)
+        wide.set_experts_implementation(max(rates, key=rates.__getitem__))
+        dsops.patch(wide)
+        runs["patched"] = replaying(wide, 32)
+        quantized = copy.deepcopy(wide)
+        ways.int4(quantized)
+        runs["int4"] = replaying(quantized, 32)
+        rates = _rates(runs, 32, rounds=3)
+        fastest = max(rates[implementation] for implementation in implementations)
+        yield [name, *(f"{rate:.0f} ({rate / fastest:.2f})" for rate in rates.values())]
+        del wide, quantized, runs
 
 
 def on_the_cpu(_: list[str]) -> Iterator[list[Any]]:

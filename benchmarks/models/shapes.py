@@ -1,4 +1,4 @@
-"""Llamas with random weights. Their speed does not depend on what they have learnt."""
+"""Models with random weights. Their speed does not depend on what they have learnt."""
 
 from typing import Any
 
@@ -8,6 +8,11 @@ import transformers
 # Layers, width, MLP width, heads, and whether the output layer is the embedding.
 SHAPES = {"1.2B": (16, 2048, 8192, 32, True), "8B": (32, 4096, 14336, 32, False)}
 VOCABULARY = 128256
+# Each has only some of its layers, so that it fits on a GPU twice.
+MIXTURES = {
+    "Mixtral 8x7B, 8 of its 32 layers": ("mixtral", {"num_hidden_layers": 8}),
+    "Qwen3 30B-A3B, 24 of its 48 layers": ("qwen3_moe", {"num_hidden_layers": 24, "head_dim": 128}),
+}
 
 
 def llama(size: str, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
@@ -26,6 +31,14 @@ def llama(size: str, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def mixture(name: str) -> Any:
+    family, options = MIXTURES[name]
+    config = transformers.AutoConfig.for_model(family, **options)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def tiny_llama() -> Any:

@@ -73,7 +73,7 @@ DSOPS_DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
-// Only for a kernel that is always followed by one of ours.
+// The next kernel, if it was launched to allow that, may then start and wait for this one's end.
 DSOPS_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

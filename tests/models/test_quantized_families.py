@@ -45,7 +45,7 @@ def quantized(wide, *args, **options):
 def test_it_quantizes_saves_loads_and_generates(family, tmp_path):
     try:
         wide = tiny_model(family)
-        exact = logits(wide)
+        exact = logits(wide)  # BigBird and RWKV change themselves on this first call
         generated(wide)
     except Exception as error:
         if family in QUICK:
@@ -59,8 +59,9 @@ def test_it_quantizes_saves_loads_and_generates(family, tmp_path):
 
     with warnings.catch_warnings(record=True) as said:
         model = quantized(wide)
-    size, wide_size = (m.get_memory_footprint() for m in (model, wide))
-    assert size < 0.6 * wide_size or any("was not quantized" in str(w.message) for w in said)
+    assert 2 * model.num_parameters() < wide.num_parameters() or any(
+        "was not quantized" in str(w.message) for w in said
+    )
     twin = dequantized_twin(model, wide)
     assert distance(logits(model), logits(twin)) < 1e-3
     assert torch.equal(generated(model), generated(twin))

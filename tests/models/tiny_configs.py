@@ -37,20 +37,30 @@ SIZES = {
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 # What the rules above get wrong.
-HYBRID = ["mamba", "hybrid", "hybrid"]
+ZAMBA = {
+    "layers_block_type": ["mamba", "hybrid", "hybrid"],
+    "attention_hidden_size": 2 * WIDTH,
+    "attention_head_dim": 64,
+    "use_mamba_kernels": False,
+}
 EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {
         "attn_config": {"kv_n_heads": HEADS, "rope_theta": 10000.0, "clip_qkv": 8.0},
-        "ffn_config": {"ffn_hidden_size": 256, "moe_num_experts": 8, "moe_top_k": 2},
+        "ffn_config": {
+            "hidden_size": 64,
+            "ffn_hidden_size": WIDTH,
+            "moe_num_experts": 8,
+            "moe_top_k": 2,
+        },
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
     "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba"]},
     "hrm_text": {"num_layers_per_stack": None},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "ministral": {"head_dim": 32},
-    "zamba": {"layers_block_type": HYBRID, "attention_head_dim": 64},
-    "zamba2": {"layers_block_type": HYBRID, "attention_head_dim": 64, "mamba_headdim": 32},
+    "zamba": ZAMBA,
+    "zamba2": ZAMBA | {"mamba_headdim": 32, "hybrid_layer_ids": [1, 2]},
     "dots1": {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
     "hunyuan_v1_dense": {"head_dim": 32},

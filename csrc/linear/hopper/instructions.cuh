@@ -128,42 +128,52 @@ DSOPS_DEVICE u64 swizzled_rows(u32 address) {
 DSOPS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DSOPS_DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for all but the last so many batches of products.
-template <int Pending>
 DSOPS_DEVICE void finish_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
-// Keeps the compiler from moving a use of the sum past this point.
-DSOPS_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+// Keeps the compiler from moving a use of the sums past this point.
+template <int Count>
+DSOPS_DEVICE void pin(float (&sums)[Count]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
 
-#define DSOPS_SUMS_4(n) "+f"(d[n]), "+f"(d[n + 1]), "+f"(d[n + 2]), "+f"(d[n + 3])
-#define DSOPS_SUMS_8(n) DSOPS_SUMS_4(n), DSOPS_SUMS_4(n + 4)
-#define DSOPS_SUMS_16(n) DSOPS_SUMS_8(n), DSOPS_SUMS_8(n + 8)
-#define DSOPS_SUMS_32(n) DSOPS_SUMS_16(n), DSOPS_SUMS_16(n + 16)
-#define DSOPS_SUMS_64(n) DSOPS_SUMS_32(n), DSOPS_SUMS_32(n + 32)
-#define DSOPS_SUMS_128(n) DSOPS_SUMS_64(n), DSOPS_SUMS_64(n + 64)
+#define DSOPS_FOUR(n) "+f"(d[n]), "+f"(d[n + 1]), "+f"(d[n + 2]), "+f"(d[n + 3])
+#define DSOPS_SIXTEEN(n) DSOPS_FOUR(n), DSOPS_FOUR(n + 4), DSOPS_FOUR(n + 8), DSOPS_FOUR(n + 12)
+#define DSOPS_SUMS_4 DSOPS_FOUR(0)
+#define DSOPS_SUMS_8 DSOPS_FOUR(0), DSOPS_FOUR(4)
+#define DSOPS_SUMS_16 DSOPS_SIXTEEN(0)
+#define DSOPS_SUMS_32 DSOPS_SUMS_16, DSOPS_SIXTEEN(16)
+#define DSOPS_SUMS_48 DSOPS_SUMS_32, DSOPS_SIXTEEN(32)
+#define DSOPS_SUMS_64 DSOPS_SUMS_48, DSOPS_SIXTEEN(48)
+#define DSOPS_SUMS_80 DSOPS_SUMS_64, DSOPS_SIXTEEN(64)
+#define DSOPS_SUMS_96 DSOPS_SUMS_80, DSOPS_SIXTEEN(80)
+#define DSOPS_SUMS_112 DSOPS_SUMS_96, DSOPS_SIXTEEN(96)
+#define DSOPS_SUMS_128 DSOPS_SUMS_112, DSOPS_SIXTEEN(112)
 #define DSOPS_LIST_4 "%0,%1,%2,%3"
 #define DSOPS_LIST_8 DSOPS_LIST_4 ",%4,%5,%6,%7"
 #define DSOPS_LIST_16 DSOPS_LIST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define DSOPS_LIST_32 \
   DSOPS_LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define DSOPS_LIST_64                                                    \
-  DSOPS_LIST_32                                                          \
-      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define DSOPS_LIST_128                                                          \
-  DSOPS_LIST_64                                                                 \
-      ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"        \
-      ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"        \
-      ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110" \
-      ",%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124"  \
-      ",%125,%126,%127"
+#define DSOPS_LIST_48 \
+  DSOPS_LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define DSOPS_LIST_64 \
+  DSOPS_LIST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define DSOPS_LIST_80 \
+  DSOPS_LIST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define DSOPS_LIST_96 \
+  DSOPS_LIST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define DSOPS_LIST_112 \
+  DSOPS_LIST_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define DSOPS_LIST_128                                                                           \
+  DSOPS_LIST_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%" \
+                 "127"
 #define DSOPS_PRODUCT(T, types, n, sums, a_and_b)                                               \
   DSOPS_DEVICE void start_product(T, float (&d)[sums], const u32(&a)[4], u64 b) {               \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" DSOPS_LIST_##sums \
                  "}, " a_and_b ", 1, 1, 1, 0;"                                                  \
-                 : DSOPS_SUMS_##sums(0)                                                         \
+                 : DSOPS_SUMS_##sums                                                            \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                         \
   }
 #define DSOPS_PRODUCTS(n, sums, a_and_b)           \
@@ -176,7 +186,11 @@ DSOPS_PRODUCTS(8, 4, "{%4,%5,%6,%7}, %8")
 DSOPS_PRODUCTS(16, 8, "{%8,%9,%10,%11}, %12")
 DSOPS_PRODUCTS(32, 16, "{%16,%17,%18,%19}, %20")
 DSOPS_PRODUCTS(64, 32, "{%32,%33,%34,%35}, %36")
+DSOPS_PRODUCTS(96, 48, "{%48,%49,%50,%51}, %52")
 DSOPS_PRODUCTS(128, 64, "{%64,%65,%66,%67}, %68")
+DSOPS_PRODUCTS(160, 80, "{%80,%81,%82,%83}, %84")
+DSOPS_PRODUCTS(192, 96, "{%96,%97,%98,%99}, %100")
+DSOPS_PRODUCTS(224, 112, "{%112,%113,%114,%115}, %116")
 DSOPS_PRODUCTS(256, 128, "{%128,%129,%130,%131}, %132")
 
 }  // namespace dsops::hopper

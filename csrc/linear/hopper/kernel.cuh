@@ -7,8 +7,7 @@
 // A block has three kinds of warp, which meet only at the barriers of a ring of stages:
 // - one starts the tensor copies of codes and x (load.cuh);
 // - three convert the scales (load.cuh);
-// - eight decode and multiply (multiply.cuh). They decode one batch of columns while the last is
-// being multiplied.
+// - eight decode and multiply (multiply.cuh).
 //
 // If there are enough tiles, each block stays and takes several, and loads the next while it writes
 // one. Otherwise a cluster splits each tile's width, and adds the parts in a fixed order.
@@ -23,12 +22,11 @@
 namespace dsops::hopper {
 
 template <class T, class S>
-__global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce)
+__global__ void __launch_bounds__(kThreads, 1)
     hopper_linear_kernel(const __grid_constant__ Product<T> op) {
 #if defined(DSOPS_DEVICE_PASS)
   extern __shared__ __align__(1024) u8 stages[];
-  const Ring<S> ring{stages, vendor::shared_address(stages + op.stages * S::kStageBytes),
-                     op.stages};
+  const Ring<S> ring{stages};
   const int warp = __shfl_sync(0xffffffffu, threadIdx.x / vendor::kWarp, 0);
   if (threadIdx.x == 0) {
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {
@@ -37,16 +35,16 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksAtOnce)
     }
     show_barriers_to_copies();
   }
-  if (threadIdx.x == kMultiplyingThreads) prefetch_first_codes<S>(op);
+  prefetch_first_steps<S>(op);
   __syncthreads();
   vendor::wait_for_earlier_kernels();
-  if (op.knob & 1) vendor::let_next_kernel_start();
+  vendor::let_next_kernel_start();
 
   if (warp < kMultiplyingWarps) {
-    if constexpr (S::kIsLarge) grow_registers<224>();
+    if constexpr (S::kRows > 128) grow_registers<224>();
     multiply_and_write<T>(op, ring);
   } else {
-    if constexpr (S::kIsLarge) shrink_registers<56>();
+    if constexpr (S::kRows > 128) shrink_registers<56>();
     if (warp == kMultiplyingWarps) {
       copy_codes_and_x(op, ring);
     } else {

@@ -7,23 +7,32 @@
 
 namespace dsops::hopper {
 
-// An earlier kernel may still be writing the codes, but fetching them into L2 is safe even so.
+// An earlier kernel may still be writing the weight, but fetching it into L2 is safe even so.
 template <class S, class T>
-DSOPS_DEVICE void prefetch_first_codes(const Product<T>& op) {
-  prefetch_map(op.x);
-  prefetch_map(op.codes);
+DSOPS_DEVICE void prefetch_first_steps(const Product<T>& op) {
+  constexpr int kSteps = 4;
+  const bool starts_copies = threadIdx.x == kMultiplyingThreads;
+  if (starts_copies) prefetch_map(op.x), prefetch_map(op.codes);
   const Place place = place_of(op, vendor::cluster_index());
   if (op.experts.of_row || place.chunk > 0) return;
+
   const Steps steps(op.steps);
-  for (int step = steps.begin; step < lesser(steps.begin + (op.knob >> 1), steps.end); ++step) {
-    prefetch_box(op.codes, step * S::kFeatureBytes, place.feature_tile * S::kFeatures);
+  const int first_feature = place.feature_tile * kTileFeatures;
+  for (int step = steps.begin; starts_copies && step < lesser(steps.begin + kSteps, steps.end);
+       ++step) {
+    prefetch_box(op.codes, step * S::kFeatureBytes, first_feature);
+  }
+  const int feature = first_feature + threadIdx.x;
+  if (threadIdx.x < kTileFeatures && feature < op.features) {
+    vendor::prefetch_to_l2(
+        (op.scale + (feature * op.groups + op.group_of(steps.begin * S::kBlocks))).data);
   }
 }
 
 template <class S, class T>
 DSOPS_DEVICE void copy_codes_and_x(const Product<T>& op, Ring<S> ring) {
   const Steps steps(op.steps);
-  for_each_tile<S>(op, [&](const Tile& tile) {
+  for_each_tile(op, [&](const Tile& tile) {
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_free();
@@ -47,7 +56,7 @@ DSOPS_DEVICE void copy_codes_and_x(const Product<T>& op, Ring<S> ring) {
 template <class S>
 struct LaneEntries {
   static constexpr int kFeaturesApart = vendor::kWarp / S::kBlocks;
-  static constexpr int kCount = S::kFeatures / kFeaturesApart;
+  static constexpr int kCount = kTileFeatures / kFeaturesApart;
   u32 first, apart, last;  // indices in the whole table; features past the end repeat the last
   u32 bits[kCount];
 
@@ -60,7 +69,7 @@ struct LaneEntries {
     }
   }
 
-  // Calls store(i, bits), with the entry's distance from the lane's first in the stage.
+  // Calls store(distance, bits), with the entry's distance from the lane's first in the stage.
   template <class Store>
   DSOPS_DEVICE void each(Store store) const {
 #pragma unroll
@@ -79,16 +88,14 @@ DSOPS_DEVICE void fill_factors(const Product<T>& op, Ring<S> ring, int steps_to_
   const int lane = threadIdx.x % vendor::kWarp;
   const int block = lane % S::kBlocks, feature = lane / S::kBlocks;
   const Steps steps(op.steps);
-  for_each_tile<S>(op, [&](const Tile& tile) {
+  for_each_tile(op, [&](const Tile& tile) {
     const int last_weight_row = tile.first_weight_row - tile.first_feature + op.features - 1;
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       if (steps_to_skip-- > 0) continue;
       steps_to_skip = kScaleWarps - 1;
 
-      // Blocks past the end of a row repeat its last group, and meet zeros in x.
-      const u32 group = lesser<u32>(
-          wide_product(2 * (step * S::kBlocks + block), op.to_group) >> 32, op.groups - 1);
+      const u32 group = op.group_of(step * S::kBlocks + block);
       LaneEntries<S> entries{(tile.first_weight_row + feature) * op.groups + group,
                              u32(LaneEntries<S>::kFeaturesApart * op.groups),
                              last_weight_row * op.groups + group};

@@ -8,29 +8,38 @@ namespace dsops::hopper {
 constexpr int kMultiplyingWarps = 8, kScaleWarps = 3;
 constexpr int kMultiplyingThreads = kMultiplyingWarps * vendor::kWarp;
 constexpr int kThreads = kMultiplyingThreads + (1 + kScaleWarps) * vendor::kWarp;
-constexpr int kSlabFeatures = 16 * kMultiplyingWarps;  // those of one wgmma in each warp
-constexpr int kBlockColumns = 32;                      // these always lie in one group
-constexpr int kBoxColumns = 64;                        // of x: 128 bytes, which wgmma can swizzle
-constexpr int kMostStages = 8, kMostInCluster = 8;
+constexpr int kTileFeatures = 16 * kMultiplyingWarps;
+constexpr int kBlockColumns = 32;  // these always lie in one group
+constexpr int kBoxColumns = 64;    // of x: 128 bytes, which wgmma can swizzle
+constexpr int kMostInCluster = 8;
+constexpr int kSharedBytes = 227 * 1024, kMostStages = 8;
 
-// A tile of y is Rows by Slabs * 128 features. A stage holds what one step along the width needs.
-template <Format Q, int Rows, int Slabs>
+// The columns of a step. Longer steps have fewer barriers, but a stage must stay small.
+DSOPS_FN constexpr int step_columns(Format format, int tile_rows) {
+  if (tile_rows > 128) return 64;
+  return tile_rows <= 32 && format == kInt4 ? 256 : 128;
+}
+
+// A tile of y has Rows rows. A stage holds what one step along the width needs.
+template <Format Q, int Rows>
 struct Shape {
   static constexpr Format kFormat = Q;
-  static constexpr int kRows = Rows, kSlabs = Slabs, kFeatures = Slabs * kSlabFeatures;
-  static constexpr bool kIsLarge = Rows * Slabs > 128;
-  static constexpr int kBlocksAtOnce = Rows <= SMALL_ROWS ? 2 : 1;  // on a multiprocessor
-
-  static constexpr int kColumns = kIsLarge ? 64 : Rows <= LONG_ROWS && Q == kInt4 ? 256 : 128;
+  static constexpr int kRows = Rows, kColumns = step_columns(Q, Rows);
   static constexpr int kBlocks = kColumns / kBlockColumns, kBoxes = kColumns / kBoxColumns;
   static constexpr int kFeatureBytes = kColumns / kPerWord<Q> * 4;
 
   // A stage has x's boxes, the codes, and a word of factors for each block and feature.
   static constexpr int kBoxBytes = Rows * 128, kCodesAt = kBoxes * kBoxBytes;
-  static constexpr int kFactorsAt = kCodesAt + kFeatures * kFeatureBytes;
+  static constexpr int kFactorsAt = kCodesAt + kTileFeatures * kFeatureBytes;
   // The padding puts a warp's stores into different banks.
-  static constexpr int kFactorPitch = kFeatures + vendor::kWarp / kBlocks;
+  static constexpr int kFactorPitch = kTileFeatures + vendor::kWarp / kBlocks;
   static constexpr int kStageBytes = (kFactorsAt + 4 * kBlocks * kFactorPitch + 1023) / 1024 * 1024;
+
+  // Two barriers for each stage follow the last one.
+  static constexpr int kStagesThatFit = kSharedBytes / (kStageBytes + 16);
+  static constexpr int kStages = kStagesThatFit < kMostStages ? kStagesThatFit : kMostStages;
+  static_assert(kStages >= kScaleWarps, "see fill_factors");
+  static_assert(kStages * kStageBytes >= 4 * Rows * kTileFeatures, "see add_in_cluster");
 };
 
 // The driver's description of a matrix and of the boxes that are copied out of it.
@@ -47,10 +56,14 @@ struct Product {
   T* y;
   Experts experts;
   int rows, features, groups;  // the last is of a feature
-  u32 to_group;                // the high word of its product with a block's index is the group
+  u32 to_group;                // see group_of
   int chunk_rows;              // a tile's rows, or 1 for scattered experts
-  int chunks, feature_tiles, steps, stages;
-  int knob;
+  int chunks, feature_tiles, steps;
+
+  // Blocks past the end of a row repeat its last group, and meet zeros in x.
+  DSOPS_FN u32 group_of(u32 block) const {
+    return lesser<u32>(wide_product(2 * block, to_group) >> 32, groups - 1);
+  }
 };
 
 }  // namespace dsops::hopper

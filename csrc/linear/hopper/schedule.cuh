@@ -47,13 +47,13 @@ DSOPS_DEVICE Place place_of(const Product<T>& op, u32 index) {
 }
 
 // Every warp of a block meets the same tiles in the same order.
-template <class S, class T, class Body>
+template <class T, class Body>
 DSOPS_DEVICE void for_each_tile(const Product<T>& op, Body body) {
   const u32 count = op.chunks * op.feature_tiles;
 #pragma unroll 1
   for (u32 index = vendor::cluster_index(); index < count; index += vendor::cluster_count()) {
     const Place place = place_of(op, index);
-    const int first_feature = place.feature_tile * S::kFeatures;
+    const int first_feature = place.feature_tile * kTileFeatures;
     const int end = lesser((place.chunk + 1) * op.chunk_rows, op.rows);
 #pragma unroll 1
     for (int row = place.chunk * op.chunk_rows; row < end;) {
@@ -71,19 +71,19 @@ DSOPS_DEVICE void for_each_tile(const Product<T>& op, Body body) {
 template <class S>
 struct Ring {
   u8* stages;
-  u32 barriers;
-  int count;
   int index = 0;
   u32 parity = 0;
 
   DSOPS_DEVICE u8* stage() const { return stages + index * S::kStageBytes; }
-  DSOPS_DEVICE u32 is_full() const { return barriers + 16 * index; }
-  DSOPS_DEVICE u32 is_free() const { return barriers + 16 * index + 8; }
+  DSOPS_DEVICE u32 is_full() const {
+    return vendor::shared_address(stages) + S::kStages * S::kStageBytes + 16 * index;
+  }
+  DSOPS_DEVICE u32 is_free() const { return is_full() + 8; }
   DSOPS_DEVICE void wait_until_full() const { wait(is_full(), parity); }
   DSOPS_DEVICE void wait_until_free() const { wait(is_free(), parity ^ 1); }
 
   DSOPS_DEVICE void advance() {
-    if (++index == count) index = 0, parity ^= 1;
+    if (++index == S::kStages) index = 0, parity ^= 1;
   }
 };
 

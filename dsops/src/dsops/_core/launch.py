@@ -71,6 +71,13 @@ def is_freed(tensor: Tensor) -> bool:
     return address in (0, tensor.storage_offset() * tensor.element_size())
 
 
+def storage_address(tensor: Tensor) -> int:
+    """The same for all views of one tensor, and 0 if there is no memory."""
+    if tensor.is_meta or tensor.numel() == 0:
+        return 0
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+
+
 def refuse_freed(tensor: Tensor) -> None:
     if is_freed(tensor):
         raise ValueError("dsops was given a tensor whose storage has been freed")

@@ -43,7 +43,7 @@ def unpatched_class(module: Module) -> type:
 
 
 def replace_class(module: Module, new_class: type) -> None:
-    """Gives a module another class in place of its unpatched one. If it was patched, it stays so."""
+    """Gives a module another class in place of its unpatched one. A patched one stays patched."""
     patch_again = vars(type(module)).get("_dsops_patch_again")
     module.__class__ = new_class
     if patch_again:

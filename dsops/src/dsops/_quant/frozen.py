@@ -76,16 +76,32 @@ def guard_requires_grad() -> None:
     Module.requires_grad_ = requires_grad_  # type: ignore[method-assign,assignment]
 
 
-@functools.cache
-def guard_modules_to_save() -> None:
-    """Refuses a module with a quantized layer as soon as PEFT wraps it for `modules_to_save`.
+def _refuse_quantized_target_parameters(tuner: Any) -> None:
+    targets = []
+    for config in tuner.peft_config.values():
+        targets += getattr(config, "target_parameters", None) or ()
+    for module_name, module in tuner.named_modules():
+        for name in vars(module).get("_layouts", ()):
+            if any(f"{module_name}.{name}".endswith(f".{target}") for target in targets):
+                raise RuntimeError(
+                    f"PEFT's target_parameters has {name!r} of {module_name!r}, which is quantized "
+                    "and so is no parameter. Adapt only linear layers, or name that module in "
+                    "quantize_model's `skip`."
+                )
 
-    PEFT unfreezes the module's parameters one by one, so it never meets the quantized weight.
+
+@functools.cache
+def guard_peft() -> None:
+    """Refuses quantized weights in `modules_to_save` and `target_parameters`, as PEFT wraps them.
+
+    PEFT goes through a module's parameters one by one, so it never meets a quantized weight.
     """
 
-    def check(parent: Module, _: str, child: Module | None) -> None:
+    def check(parent: Module, name: str, child: Module | None) -> None:
         if child is not None and type(parent).__name__ == "ModulesToSaveWrapper":
             _refuse_if_quantized(child)
+        if name == "base_model" and type(child).__name__ == "LoraModel":
+            _refuse_quantized_target_parameters(child)
 
     if hasattr(torch.nn.modules.module, "register_module_module_registration_hook"):  # torch 2.0
         torch.nn.modules.module.register_module_module_registration_hook(check)
@@ -126,7 +142,7 @@ def guard_layers(model: Module, layers: Iterable[Module]) -> None:
     for layer in layers:
         vars(layer)["_name_in_model"] = names[layer]
     guard_requires_grad()
-    guard_modules_to_save()
+    guard_peft()
     has_blocks = any(isinstance(module, ModuleList | Sequential) for module in model.modules())
     if has_blocks and check_unfrozen_blocks not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(check_unfrozen_blocks)

@@ -26,6 +26,7 @@ _EMBEDDING, _CONVOLUTION, _ROUTER = "an embedding", "a convolution", "a router"
 _TIED, _OUTPUT_LAYER = "tied to another weight", "the output layer"
 _OUTSIDE_BLOCKS, _NEW = "outside the blocks", "not in the checkpoint"
 _NOT_MULTIPLIED = "used outside matrix products"
+_SENSITIVE = "kept in fp32 by the model"
 _NOT_SEEN = "no linear layer's, and not seen in use"
 
 
@@ -70,7 +71,8 @@ def _own_matrices(module: Module) -> dict[str, Any]:
     return {
         name: parameter
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter.dim() >= 2 and (is_layer or min(parameter.shape[-2:]) >= _SMALLEST_MATRIX_SIDE)
+        if parameter.dim() >= 2
+        and (is_layer or sorted(parameter.shape)[-2] >= _SMALLEST_MATRIX_SIDE)
     }
 
 
@@ -192,7 +194,9 @@ class _Chooser:
         """Most models have only linear layers and known experts, and need not be run."""
         return weight_use.observe(pretrained.outermost_model(self.model)) or {}
 
-    def _reason_by_use(self, parameter: Parameter) -> str | None:
+    def _reason_by_use(self, name: str, parameter: Parameter) -> str | None:
+        if any(_is_within(name, pattern) for pattern in pretrained.kept_in_fp32(self.model)):
+            return _SENSITIVE
         use = self.uses.get(parameter, weight_use.Use())
         if use.otherwise:
             return _NOT_MULTIPLIED
@@ -202,6 +206,8 @@ class _Chooser:
     def choose(self, name: str, module: Any) -> tuple[Target | None, dict[str, str]]:
         """What is quantized of a module's own matrices, and the reason for each of the others."""
         matrices = _own_matrices(module)
+        if self.reasons_by_place.get(module) == _ROUTER:  # which may be smaller than any other
+            matrices = {key: p for key, p in module.named_parameters(recurse=False) if p.dim() == 2}
         if module in self.reasons_by_place:
             return None, dict.fromkeys(matrices, self.reasons_by_place[module])
         if isinstance(module, QuantizedModule):
@@ -218,7 +224,7 @@ class _Chooser:
 
         orders, reasons = {}, {}
         for key, parameter in matrices.items():
-            if reason := self._reason_by_use(parameter):
+            if reason := self._reason_by_use(f"{name}.{key}", parameter):
                 reasons[key] = reason
             else:
                 orders[key] = self.uses[parameter].is_transposed

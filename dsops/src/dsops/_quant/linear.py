@@ -86,7 +86,7 @@ def _dequantize_and_multiply(call: Call) -> Tensor:
     leading_dims = call.x.shape[:-1]
     dtype = matmul.compute_dtype(call.x)
     x = call.x.reshape(leading_dims.numel(), width).to(dtype)
-    y: Tensor = x.new_empty(len(x), features)
+    y: Tensor = x.new_empty(*leading_dims, features)  # no view, which could not be changed in place
     chunk_size = _features_per_chunk(x, width)
     for start in range(0, features, chunk_size):
         chunk = slice(start, start + chunk_size)
@@ -95,8 +95,8 @@ def _dequantize_and_multiply(call: Call) -> Tensor:
         bias = None if call.bias is None else call.bias[chunk].to(dtype)
         shape = torch.Size((data.shape[0], width))
         weight = dequantize_op(data, scale, offset, call.format, call.group_size, shape, dtype)
-        matmul.linear(x, weight, bias, out=y[:, chunk])
-    return y.view(*leading_dims, features).to(call.x.dtype)
+        matmul.linear(x, weight, bias, out=y.view(len(x), features)[:, chunk])
+    return y.to(call.x.dtype)
 
 
 def _unless_kernel_suits(call: Call) -> Tensor | None:

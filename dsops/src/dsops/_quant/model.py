@@ -127,8 +127,8 @@ def quantize_model(
 ) -> Module:
     """Quantizes the weights of the model's matrix products in place, and returns the model.
 
-    By default a weight takes 4.5 bits. `calibration`, a few batches of inputs, makes the result more
-    accurate. `device` is where the work is done, a block at a time.
+    By default a weight takes 4.5 bits. `calibration`, a few batches of inputs, makes the result
+    more accurate. `device` is where the work is done, a block at a time.
 
     `skip` names modules to leave, and by default is the output layer. Heads and other layers
     outside the model's blocks are left too, unless `skip` is empty. Routers and tied weights are
@@ -158,6 +158,8 @@ def quantize_model(
         try:
             if calls:
                 quantizer.quantize_by_running(model, calls, is_calibrating=True)
+                if choice.targets and not quantizer.methods:
+                    raise ValueError("calibration reached none of the layers to be quantized")
             elif scheme.search and choice.targets:
                 _quantize_on_random_tokens(quantizer, whole_model)
             quantizer.quantize_the_rest()

@@ -18,7 +18,7 @@ from dsops._core.modules import replace_class, unpatched_class
 from dsops._quant import frozen
 from dsops._quant.expert_linear import expert_linear
 from dsops._quant.linear import linear
-from dsops._quant.quantize import dequantize, quantize_reproducibly
+from dsops._quant.quantize import dequantize, quantize, quantize_with_fixed_noise
 from dsops._quant.state_dict import flatten_state_dict, pop_weight
 from dsops._quant.tensor import QuantizedTensor, check_same_layout
 from dsops._quant.weight_view import WeightView
@@ -101,7 +101,7 @@ class QuantizedModule(Module):
         return expert_linear(x, self.quantized_weight(name), experts)
 
     def rewrite_weight(self, name: str, values: Tensor) -> None:
-        """A change such as an adapter's is mostly under half a step, so it must not be rounded off."""
+        """A change such as an adapter's is mostly under half a step, and must still be kept."""
         old = self.quantized_weight(name)
         if values.shape != old.shape:
             raise ValueError(
@@ -114,7 +114,9 @@ class QuantizedModule(Module):
                 "away. Call dsops.quantize_model again to go back to int4.",
                 stacklevel=_levels_inside_dsops(),
             )
-        q = quantize_reproducibly(values.to(old.device, torch.float32), "int8", old.group_size)
+        # In int8 already, the old values lie on the new steps, and would be rounded back to.
+        rounding = quantize_with_fixed_noise if old.format == "int8" else quantize
+        q = rounding(values.to(old.device, torch.float32), "int8", old.group_size)
         self.set_weight(name, q.to(old.dtype), self._layouts[name].is_transposed)
         self._was_rewritten = True
 
@@ -131,7 +133,7 @@ class QuantizedModule(Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._layouts = {name: Layout(*fields) for name, fields in self._layouts.items()}
         frozen.guard_requires_grad()  # this may be another process than the one that quantized
-        frozen.guard_modules_to_save()
+        frozen.guard_peft()
 
     def train(self, mode: bool = True) -> Any:
         self._has_default_mode = False
@@ -248,7 +250,7 @@ class _HolderClass(abc.ABCMeta):
 
 @functools.cache
 def holder_class(original: type, base: type, names: tuple[str, ...]) -> type:
-    """A class that passes for the original, whose code finds quantized weights under these names."""
+    """A class that passes for the original, with quantized weights under these names."""
     body = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
     body |= {name: weight_property(name) for name in names}
     holder = _HolderClass(original.__name__, (base, original), body)

@@ -82,6 +82,15 @@ def random_inputs(model: Any, count: int = 4, length: int = 128) -> dict[str, An
     return inputs
 
 
+def kept_in_fp32(module: Module) -> set[str]:
+    """The names of the parts that a model's authors found too sensitive for half precision."""
+    names: set[str] = set()
+    for model in models_in(module):
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            names.update(getattr(model, attribute, None) or ())
+    return names
+
+
 def _was_loaded(parameter: Any) -> bool:
     """from_pretrained sets this flag on what it reads from the checkpoint."""
     return bool(getattr(parameter, "_is_hf_initialized", False))

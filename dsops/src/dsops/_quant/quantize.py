@@ -244,8 +244,8 @@ def quantize(
     return QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
 
 
-def quantize_reproducibly(x: Tensor, format: str, group_size: int) -> QuantizedTensor:
-    """With stochastic rounding whose noise is always the same, and leaves torch's generator alone."""
+def quantize_with_fixed_noise(x: Tensor, format: str, group_size: int) -> QuantizedTensor:
+    """Rounds stochastically, with noise that is always the same."""
     seed = torch.zeros(1, dtype=torch.int64, device=x.device)
     data, scale, _ = _quantize_op(x, format, group_size, True, seed)
     return QuantizedTensor(data, scale, None, format, group_size, x.shape, x.dtype)

@@ -120,7 +120,7 @@ def searched_values(
     symmetric: bool,
     scale_dtype: torch.dtype,
 ) -> Tensor:
-    """What the search's result dequantizes to, in float64, for whole groups that are not constant."""
+    """The search's result, dequantized to float64, for whole groups that are not constant."""
     groups = x.double().unflatten(-1, (-1, group_size))
     weights = importance.double().expand_as(x).unflatten(-1, (-1, group_size))
     lowest = -_HIGHEST_CODE[format] - 1

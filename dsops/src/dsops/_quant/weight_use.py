@@ -1,8 +1,8 @@
 """Finds out how a model's code uses its parameters, by a run that does no arithmetic with them.
 
 A copy of the model gets uninitialized memory for its matrices, which is never touched and so costs
-nothing. Each op that would read one is noted, and gives zeros. So the answer is the same for a model
-on a GPU and for one on the meta device.
+nothing. Each op that would read one is noted, and gives zeros. So the answer is the same for a
+model on a GPU and for one on the meta device.
 """
 
 import copy
@@ -17,6 +17,7 @@ from torch.nn import Module, Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
+from dsops._core.launch import storage_address
 from dsops._quant import pretrained
 
 # The position of each product's left factor among its arguments.
@@ -39,10 +40,6 @@ class Use:
     is_transposed: bool = False  # a product sums over its last dimension but one
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
-
-
 def _shape_of_result(op: Any, args: Any, kwargs: Any) -> Any:
     def on_meta(arg: Any) -> Any:
         return torch.empty_like(arg, device="meta") if isinstance(arg, Tensor) else arg
@@ -54,12 +51,19 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, matrices: Mapping[Parameter, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.uses = {parameter: Use() for parameter in matrices}
-        self.origins = {_address(stand_in): parameter for parameter, stand_in in matrices.items()}
+        self.origins = {
+            storage_address(stand_in): parameter for parameter, stand_in in matrices.items()
+        }
         self.copies: list[Tensor] = []  # kept, so that no other tensor gets their addresses
 
     def _origin(self, arg: Any) -> Parameter | None:
-        has_memory = isinstance(arg, Tensor) and arg.numel() > 0
-        return self.origins.get(_address(arg)) if has_memory else None
+        return self.origins.get(storage_address(arg)) if isinstance(arg, Tensor) else None
+
+    def _copy(self, parameter: Parameter, memory: Tensor) -> Tensor:
+        if memory.numel() > 0:
+            self.copies.append(memory)
+            self.origins[storage_address(memory)] = parameter
+        return memory
 
     def _product(self, left: Tensor, right: Tensor) -> Tensor:
         for factor, summed_dim in ((left, -1), (right, -2)):
@@ -81,9 +85,9 @@ class _Recorder(TorchDispatchMode):
         if name in _COPIES:
             dtype = kwargs.get("dtype") or args[0].dtype
             layout = kwargs.get("memory_format") or torch.preserve_format
-            self.copies.append(torch.empty_like(args[0], dtype=dtype, memory_format=layout))
-            self.origins[_address(self.copies[-1])] = parameters[0]
-            return self.copies[-1]
+            return self._copy(
+                parameters[0], torch.empty_like(args[0], dtype=dtype, memory_format=layout)
+            )
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
             for parameter in origins[: _PRODUCTS[name]]:  # what the product is added to
@@ -92,9 +96,7 @@ class _Recorder(TorchDispatchMode):
             return self._product(left, right)
         if name == "index" and args[0].dim() == 3:  # some of a stack's experts
             shape = _shape_of_result(op, args, kwargs).shape
-            self.copies.append(args[0].new_empty(shape))
-            self.origins[_address(self.copies[-1])] = parameters[0]
-            return self.copies[-1]
+            return self._copy(parameters[0], args[0].new_empty(shape))
 
         for parameter in parameters:
             self.uses[parameter].otherwise = True

@@ -4,6 +4,7 @@ It is a tensor with the weight's shape and dtype, and no memory. Products with i
 kernels. Any other op is given the dequantized values, and a write quantizes its result again.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_map
 
+from dsops._core.launch import storage_address
 from dsops._quant import frozen
 from dsops._quant.quantize import dequantize
 from dsops._quant.tensor import QuantizedTensor
@@ -30,7 +32,7 @@ _OPERATORS_THAT_WRITE = frozenset(
 )
 
 
-def _written_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def written_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The tensor that this call changes, or None."""
     name = getattr(function, "__name__", "").partition(".")[0]
     is_in_place = name.endswith("_") and not name.endswith("__")
@@ -48,14 +50,15 @@ def _refuse_write() -> NoReturn:
 
 def _guard_views(result: Any, sources: list[Tensor]) -> Any:
     """Marks the parts of a result that share memory with these dequantized values."""
-    bases = [source if source._base is None else source._base for source in sources]
+    addresses = set(map(storage_address, sources)) - {0}
 
     def guard(value: Any) -> Any:
-        if type(value) is Tensor and any(value is base or value._base is base for base in bases):
+        is_plain = type(value) is Tensor and value.layout is torch.strided
+        if is_plain and storage_address(value) in addresses:
             return value.as_subclass(_DequantizedView)
         return value
 
-    return tree_map(guard, result) if isinstance(result, Tensor | tuple | list) else result
+    return result if isinstance(result, torch.Size) else tree_map(guard, result)
 
 
 class _DequantizedView(Tensor):
@@ -64,15 +67,13 @@ class _DequantizedView(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(_written_argument(function, args, kwargs), cls):
+        if isinstance(written_argument(function, args, kwargs), cls):
             _refuse_write()
         values, _ = tree_flatten((args, kwargs))
         if any(isinstance(value, WeightView) for value in values):
             return NotImplemented
         with _without_torch_function():
             result = function(*args, **kwargs)
-            if getattr(function, "__name__", "") in ("size", "__get__"):
-                return result
             return _guard_views(result, [value for value in values if isinstance(value, cls)])
 
 
@@ -197,8 +198,8 @@ class WeightView(Tensor):
         if getattr(function, "__name__", "") in _METHODS_THAT_READ_NO_VALUES:
             with _without_torch_function():
                 return function(*args, **kwargs)
-        if function in _PRODUCTS and not kwargs:
-            result = _PRODUCTS[function](*args)
+        if function in _WITHOUT_VALUES and not kwargs:
+            result = _WITHOUT_VALUES[function](*args)
             if result is not None:
                 return result
         return _run_on_values(function, args, kwargs)
@@ -219,7 +220,7 @@ def _run_on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return values[id(arg)]
 
     result = function(*tree_map(dequantized, args), **tree_map(dequantized, kwargs))
-    written = _written_argument(function, args, kwargs)
+    written = written_argument(function, args, kwargs)
     if isinstance(written, WeightView):
         written._write(values[id(written)].detach())
         return written
@@ -252,9 +253,27 @@ def _matmul(x: Any, weight: Any) -> Tensor | None:
     return y.view(*x.shape[:2], y.shape[-1])
 
 
+def _multiply_in_place(weight: Any, factor: Any) -> Tensor | None:
+    """A power of two changes only the scales, and loses nothing."""
+    is_power_of_two = isinstance(factor, int | float) and math.frexp(factor)[0] == 0.5
+    if not is_power_of_two or weight.expert is not None:
+        return None
+    for part in (weight.scale, weight.offset):
+        if part is not None:
+            part.mul_(factor)
+    return weight  # type: ignore[no-any-return]
+
+
+def _divide_in_place(weight: Any, divisor: Any) -> Tensor | None:
+    is_number = isinstance(divisor, int | float) and divisor != 0
+    return _multiply_in_place(weight, 1 / divisor) if is_number else None
+
+
 # Each returns None for arguments that need the values.
-_PRODUCTS: dict[Any, Callable[..., Tensor | None]] = {
+_WITHOUT_VALUES: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: _linear,
+    Tensor.mul_: _multiply_in_place,
+    Tensor.div_: _divide_in_place,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     **dict.fromkeys((torch.mm, Tensor.mm, torch.bmm, Tensor.bmm), _matmul),
 }

@@ -1,6 +1,8 @@
 """Quantizes a model one block at a time, so that only one need be on the GPU."""
 
 import contextlib
+import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,7 +38,7 @@ def device_of(module: Module) -> torch.device:
 
 @contextlib.contextmanager
 def evaluating(model: Module) -> Iterator[None]:
-    """Turns dropout off, without the other effects of eval(). New modules get their parents' mode."""
+    """Turns dropout off. A module that replaces another gets the mode that the other had."""
     modes = {name: module.training for name, module in model.named_modules()}
     for module in model.modules():
         module.training = False
@@ -89,6 +91,11 @@ class BlockQuantizer:
         block = self.model.get_submodule(block_name)
         return [block.forward(*call.args, **call.kwargs) for call in calls]
 
+    def _try_out(self, block_name: str, calls: list[Arguments]) -> None:
+        """Runs the block on copies, as it may add to a cache or write to its input."""
+        for call in calls:
+            self._run(block_name, [copy.deepcopy(call)])
+
     def _quantize_block(self, name: str, calls: list[Arguments], is_calibrating: bool) -> list[Any]:
         """The inputs are seen on roughly quantized weights, as all products then pass one place."""
         targets = self.remaining.pop(name)
@@ -101,7 +108,10 @@ class BlockQuantizer:
                 }
                 modules.append(self.replacer.replace(target, rough))
             with observing(modules, keeps_products=is_calibrating) as seen:
-                results = self._run(name, calls)
+                if is_calibrating:
+                    self._try_out(name, calls)
+                else:
+                    results = self._run(name, calls)
             inputs = seen
         finally:
             for target, weights, module in zip(targets, wide, modules, strict=False):
@@ -117,7 +127,7 @@ class BlockQuantizer:
             self.model.get_submodule(name).to(device)
             calls = [moved(call, device) for call in calls]
             if is_calibrating and not self.methods:
-                self._run(name, calls[:1])  # so that bad batches fail before anything has changed
+                self._try_out(name, calls[:1])  # so that bad batches fail before any change
             return [
                 moved(result, home) for result in self._quantize_block(name, calls, is_calibrating)
             ]
@@ -127,13 +137,11 @@ class BlockQuantizer:
     def quantize_by_running(
         self, runner: Module, calls: Sequence[Arguments], is_calibrating: bool
     ) -> None:
-        """Quantizes the blocks that these calls reach. The runner is the model or a relative of it."""
-        blocks = {name: self.model.get_submodule(name) for name in self.remaining}
+        """Quantizes the blocks that these calls reach. The runner holds them."""
+        visit = functools.partial(self._visit, is_calibrating=is_calibrating)
         calls = [moved(call, device_of(runner)) for call in calls]
-        with evaluating(runner):
-            lockstep.run(
-                runner, calls, blocks, lambda name, calls: self._visit(name, calls, is_calibrating)
-            )
+        with evaluating(runner), torch.random.fork_rng([]):
+            lockstep.run(runner, calls, list(self.remaining), self.model.get_submodule, visit)
 
     def quantize_the_rest(self) -> None:
         for name in list(self.remaining):

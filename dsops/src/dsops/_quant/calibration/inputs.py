@@ -9,7 +9,7 @@ from torch import Tensor
 from dsops._quant.module import QuantizedModule
 
 # An expert with few rows of its own is taken to have met this many more, like those of all experts.
-_SHARED_ROWS = 16
+_SHARED_ROWS = 128
 # A column that was silent here still counts this much, as a share of the mean.
 _FLOOR = 0.01
 
@@ -67,10 +67,11 @@ class Inputs:
                 )
         diagonal = products.diagonal(dim1=1, dim2=2)
         products /= diagonal.mean(1)[:, None, None]
-        # With few rows for its width, most of what seems to be correlation is chance.
+        # With few rows for its width, most of what seems to be correlation does not carry over to
+        # other text, and making up for errors by it does harm.
         rows = self.row_counts[experts.start : experts.stop] + _SHARED_ROWS
         variances = diagonal + _FLOOR
-        products *= (rows / (rows + diagonal.shape[1] / 4))[..., None]
+        products *= (rows / (rows + 3 * diagonal.shape[1]))[..., None]
         diagonal.copy_(variances)
         return products
 

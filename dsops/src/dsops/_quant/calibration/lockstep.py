@@ -3,17 +3,21 @@
 What a model does between its blocks differs from family to family, so its own forward does that.
 Each batch's forward runs in a thread that stops at every block, and is then handed the block's
 result. Only one thread runs at a time.
+
+Some models reconfigure themselves when they run, so the threads run a copy that shares its tensors.
 """
 
 import queue
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.overrides import TorchFunctionMode
 
 from dsops._quant.calibration.batches import Arguments
+from dsops._quant.weight_view import written_argument
 
 
 class _Request(NamedTuple):
@@ -23,6 +27,21 @@ class _Request(NamedTuple):
 
 class _Stop(BaseException):
     """Ends a forward whose remaining results nobody needs."""
+
+
+class _KeepParameters(TorchFunctionMode):
+    """A few models rescale their weights when they first run, and would then be saved that way."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        self.parameter_ids = set(map(id, model.parameters()))
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = written_argument(function, args, kwargs)
+        if isinstance(written, Parameter) and id(written) in self.parameter_ids:
+            raise RuntimeError("its forward changes its own weights")
+        return function(*args, **kwargs)
 
 
 class _Forward(threading.Thread):
@@ -35,7 +54,7 @@ class _Forward(threading.Thread):
 
     def run(self) -> None:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _KeepParameters(self.model):
                 self.model(*self.call.args, **self.call.kwargs)
         except BaseException as error:
             self.events.put(error)
@@ -59,47 +78,67 @@ class _Forward(threading.Thread):
         self.request = event
 
 
+def _copy_modules(module: Module, copies: dict[int, Module]) -> Module:
+    """`copies` gets each one under the id of its original."""
+    if id(module) not in copies:
+        twin = copies[id(module)] = object.__new__(type(module))
+        state = vars(twin)
+        state.update(vars(module), training=False)
+        state.pop("_compiled_call_impl", None)  # which would call the original
+        state["_parameters"], state["_buffers"] = dict(module._parameters), dict(module._buffers)
+        state["_modules"] = {
+            name: None if child is None else _copy_modules(child, copies)
+            for name, child in module._modules.items()
+        }
+    return copies[id(module)]
+
+
 def _stop_at(block: Module, name: str) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        thread = threading.current_thread()
-        if isinstance(thread, _Forward):
-            return thread.ask(_Request(name, Arguments(args, kwargs)))
-        return type(block).forward(block, *args, **kwargs)
+        thread: Any = threading.current_thread()
+        return thread.ask(_Request(name, Arguments(args, kwargs)))
 
     vars(block)["forward"] = forward
+
+
+def _copy_that_stops(
+    model: Module, blocks: Mapping[str, Module]
+) -> tuple[Module, dict[str, Module]]:
+    copies: dict[int, Module] = {}
+    twin = _copy_modules(model, copies)
+    stops = {name: copies[id(block)] for name, block in blocks.items() if id(block) in copies}
+    for name, block in stops.items():
+        _stop_at(block, name)
+    return twin, stops
 
 
 def run(
     model: Module,
     calls: Sequence[Arguments],
-    blocks: dict[str, Module],
+    block_names: Collection[str],
+    get_block: Callable[[str], Module],
     run_block: Callable[[str, list[Arguments]], Collection[Any]],
 ) -> None:
-    """Calls run_block(name, calls) for each block when it is first reached, to get its results."""
-    unvisited = dict(blocks)
-    forwards = [_Forward(model, call) for call in calls]
+    """Calls run_block(name, calls) for the results of each block that the calls reach."""
+    twin, unvisited = _copy_that_stops(model, {name: get_block(name) for name in block_names})
+    forwards = [_Forward(twin, call) for call in calls]
     try:
-        for name, block in blocks.items():
-            _stop_at(block, name)
         for forward in forwards:
             forward.start()
             forward.wait()
         while requests := {forward: forward.request for forward in forwards if forward.request}:
             name = next(iter(requests.values())).block_name
-            waiting = {
-                f: request.call for f, request in requests.items() if request.block_name == name
-            }
-            if name in unvisited:
-                del vars(unvisited.pop(name))["forward"]
+            waiting = {f: each.call for f, each in requests.items() if each.block_name == name}
             results = run_block(name, list(waiting.values()))
+            if name in unvisited:  # the copy takes the block's new weights, and frees the old
+                stop, now = unvisited.pop(name), _copy_modules(get_block(name), {})
+                stop.__class__, stop.__dict__ = type(now), vars(now)
             if not unvisited:
                 break
             for forward, result in zip(waiting, results, strict=True):
                 forward.results.put(result)
                 forward.wait()
     finally:
-        for block in unvisited.values():
-            vars(block).pop("forward", None)
         for forward in forwards:
             if forward.is_alive():
                 forward.results.put(_Stop)
