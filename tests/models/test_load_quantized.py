@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from accelerate import dispatch_model
 from checkpoints import MIXTURES, assert_identical, edit_tensors, quantized, tiny
 from families import COMMON
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -113,6 +114,21 @@ def test_a_missing_weight_stays_wide_and_is_reported(tmp_path, capsys):
     _, info = dsops.load_quantized(tmp_path, output_loading_info=True)
     assert set(info["missing_keys"]) == {UP}
     assert "up_proj: not in the checkpoint" in capsys.readouterr().err
+
+
+def test_a_device_map_that_adds_hooks(tmp_path, monkeypatch):
+    """As one for several GPUs does."""
+
+    def dispatch_with_hooks(*args, **kwargs):
+        return dispatch_model(*args, **kwargs, force_hooks=True, main_device="cpu")
+
+    tiny("llama").save_pretrained(tmp_path)
+    model = dsops.load_quantized(tmp_path, progress=False)
+    monkeypatch.setattr(transformers.integrations.accelerate, "dispatch_model", dispatch_with_hooks)
+    device_map = {"model": "cpu", "lm_head": torch.device("cpu")}
+    loaded = dsops.load_quantized(tmp_path, device_map=device_map, progress=False)
+    assert "forward" in vars(loaded)
+    assert_identical(loaded, model)
 
 
 def test_offloading_is_refused(tmp_path):

@@ -20,8 +20,8 @@ from dsops._quant.calibration.blocks import BlockQuantizer
 from dsops._quant.layer_choice import Choice, Target, choose_weights, wide_weight
 from dsops._quant.module import QuantizedModule
 from dsops._quant.replace import wide_weights
+from dsops._quant.saving import update_configs
 from dsops._quant.scheme import Scheme
-from dsops._quant.transformers.saving import update_configs
 
 
 def is_finite(weight: Tensor) -> bool:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+from dsops._quant.saving import METHOD
 from dsops._quant.scheme import Scheme
 from dsops._quant.state_dict import LAYOUT_SUFFIX
 from dsops._quant.transformers.registration import import_transformers
-from dsops._quant.transformers.saving import METHOD
 
 # Reading the config uses up these options, which the weights need as well.
 _FILE_OPTIONS = (

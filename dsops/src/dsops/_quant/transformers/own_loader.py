@@ -9,12 +9,12 @@ from dsops._core.checks import list_dtypes
 from dsops._core.launch import DTYPES
 from dsops._quant.module import stored_name
 from dsops._quant.quantize import quantize
+from dsops._quant.saving import without_converters_of
 from dsops._quant.state_dict import LAYOUT_SUFFIX, unflatten_state_dict
 from dsops._quant.tensor import QuantizedTensor, check_same_layout
 from dsops._quant.transformers.checkpoint import Checkpoint
 from dsops._quant.transformers.conversions import Rules
 from dsops._quant.transformers.loader import StoredLoader, StoredWeight
-from dsops._quant.transformers.saving import without_converters_of
 
 
 def _empty_weights(checkpoint: Checkpoint) -> dict[str, QuantizedTensor]:

@@ -22,11 +22,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from dsops._quant.layer import QuantizedLinear
 from dsops._quant.pretrained import models_in
 from dsops._quant.replace import Replacer
+from dsops._quant.saving import METHOD
 from dsops._quant.transformers.checkpoint import Checkpoint
 from dsops._quant.transformers.conversions import Rules
 from dsops._quant.transformers.loader import Loader
 from dsops._quant.transformers.own_loader import OwnLoader
-from dsops._quant.transformers.saving import METHOD
 
 _HIDDEN_KEY = "loaded_by_dsops"
 

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from dsops._quant.module import QuantizedModule
+from dsops._quant.saving import CONFIG_VERSION, METHOD, update_configs
 from dsops._quant.state_dict import LAYOUT_SUFFIX
-from dsops._quant.transformers.saving import CONFIG_VERSION, METHOD, update_configs
 
 _MODELING_MODULE = "transformers.modeling_utils"
 

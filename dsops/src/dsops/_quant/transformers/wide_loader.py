@@ -4,6 +4,7 @@ This is quantize_model's own procedure, on weights that are read from the files 
 one. So one wide weight is in memory at a time, and the result is the same.
 """
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -54,6 +55,30 @@ def _tie_weights(model: Any) -> None:
         setattr(
             model.get_submodule(module_name), weight_name, model.get_parameter_or_buffer(source)
         )
+
+
+def _free_empty_weights(module: Any) -> None:
+    """They have found their device. Code that uses one before its block's turn gets NaN."""
+    for name in module._layouts:
+        for part, value in (("codes", 0), ("scale", math.nan), ("offset", 0)):
+            empty = module._buffers[f"{name}_{part}"]
+            if empty is not None:
+                module._buffers[f"{name}_{part}"] = empty.new_full((), value).expand(empty.shape)
+
+
+@contextlib.contextmanager
+def _without_hooks_around(block_names: Collection[str], model: Any) -> Iterator[None]:
+    """The run is of a copy of the model, and a device_map's hooks would call the original."""
+    forwards = {}
+    for name, module in model.named_modules():
+        is_around = not name or any(block.startswith(f"{name}.") for block in block_names)
+        if is_around and "forward" in vars(module):
+            forwards[module] = vars(module).pop("forward")
+    try:
+        yield
+    finally:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
 
 
 class WideLoader(Loader):
@@ -129,7 +154,8 @@ class WideLoader(Loader):
             read_weights=lambda target: _WeightsOnDisk(self, target),
         )
         if runs_model:
-            quantize_on_random_tokens(quantizer, self.model)
+            with _without_hooks_around(quantizer.remaining, self.model):
+                quantize_on_random_tokens(quantizer, self.model)
         quantizer.quantize_the_rest()
         return quantizer.methods
 
@@ -140,12 +166,8 @@ class WideLoader(Loader):
                 "device_map offloads a part of the model, and quantized weights cannot be "
                 "offloaded. Pass a device_map that has only GPUs, or only the CPU."
             )
-        # Code that uses a weight before its block's turn must not get plausible numbers.
         for target in self.targets:
-            for name in target.is_transposed:
-                model.get_submodule(target.module_name).quantized_weight(name).scale.fill_(math.nan)
-        # The run takes over each block's forward, and so drops that of a device_map's hook.
-        hooked = {m: vars(m)["forward"] for m in model.modules() if "forward" in vars(m)}
+            _free_empty_weights(model.get_submodule(target.module_name))
 
         tqdm = torch.hub.tqdm  # type: ignore[attr-defined]
         with tqdm(total=len(self.targets), unit="layer", disable=not options.progress) as bar:
@@ -154,8 +176,6 @@ class WideLoader(Loader):
             if unread := [t for t in self.targets if not methods.keys() >= {*t.weight_names()}]:
                 methods |= self._quantize(unread, bar, runs_model=False)
 
-        for module, forward in hooked.items():
-            vars(module)["forward"] = forward
         finish_model(model, self.targets, options.has_default_group_size)
         summary.report(
             model, self.choice, methods, options.scheme, self.size_before, options.progress

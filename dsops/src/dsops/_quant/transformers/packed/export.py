@@ -15,6 +15,7 @@ from transformers.core_model_loading import WeightConverter, revert_weight_conve
 from dsops._core.modules import name_pattern, unpatched_class
 from dsops._quant.experts import stack_size
 from dsops._quant.module import QuantizedModule
+from dsops._quant.saving import default_rules, update_configs
 from dsops._quant.tensor import QuantizedTensor
 from dsops._quant.transformers.packed.compressed_tensors import packed_parts, zero_points_of
 from dsops._quant.transformers.packed.export_config import (
@@ -24,7 +25,6 @@ from dsops._quant.transformers.packed.export_config import (
     quantization_config,
 )
 from dsops._quant.transformers.packed.rows import llama4_rules, numbered_rows, rows_in
-from dsops._quant.transformers.saving import default_rules, update_configs
 
 _JOINED_BY_VLLM = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _USE_OWN_FORMAT = "or use save_pretrained, whose files only dsops reads"
