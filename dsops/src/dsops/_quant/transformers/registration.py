@@ -11,21 +11,30 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from dsops._quant.layer import QuantizedLinear
+from dsops._quant.module import QuantizedModule
 from dsops._quant.state_dict import LAYOUT_SUFFIX
 from dsops._quant.transformers.saving import CONFIG_VERSION, METHOD, update_configs
 
 _MODELING_MODULE = "transformers.modeling_utils"
 
 
+def import_transformers(function_name: str) -> Any:
+    """For a function of dsops that cannot do without it."""
+    try:
+        transformers = importlib.import_module("transformers")
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{function_name} needs transformers. Install it.") from error
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise RuntimeError(
+            f"transformers is {transformers.__version__}; {function_name} needs version 5 or later "
+            "for a quantized model. Upgrade transformers."
+        )
+    return transformers
+
+
 def _select_our_quantizer(quantization_config: dict[str, Any]) -> None:
     """Makes a config that dsops saved into one that selects dsops's quantizer."""
-    version = sys.modules["transformers"].__version__
-    if int(version.partition(".")[0]) < 5:
-        raise RuntimeError(
-            f"transformers is {version}; from_pretrained needs version 5 or later for a model that "
-            "dsops quantized. Upgrade transformers."
-        )
+    import_transformers("from_pretrained")
     stored_version = quantization_config[METHOD].get("version")
     if stored_version != CONFIG_VERSION:
         raise ValueError(
@@ -70,7 +79,7 @@ def _wrap_save_pretrained(model_class: Any) -> None:
 
 def _ignored_quantized_weights(model: Any, loading_info: dict[str, Any]) -> bool:
     has_layouts = any(key.endswith(LAYOUT_SUFFIX) for key in loading_info["unexpected_keys"])
-    return has_layouts and not any(isinstance(m, QuantizedLinear) for m in model.modules())
+    return has_layouts and not any(isinstance(m, QuantizedModule) for m in model.modules())
 
 
 def _our_quantization_config() -> Any:
