@@ -15,6 +15,7 @@ SUITES = {
     "shapes": (cases.shapes, measure.gpu_clock),
     "views": (cases.views, measure.gpu_clock),
     "linear": (cases.linear, measure.gpu_clock),
+    "layers": (cases.layers, measure.gpu_clock),
     "host": (cases.host, measure.host_clock),
     "cpu": (cases.cpu, measure.cpu_clock),
 }

@@ -138,6 +138,14 @@ def linear() -> Iterator[Case]:
             yield _linear_case(rows, 4096, 14336, format, group_size)
 
 
+def layers() -> Iterator[Case]:
+    """Each layer of an 8B and a 70B Llama, in the default scheme."""
+    for width, wide in ((4096, 14336), (8192, 28672)):
+        for columns, features in ((width, wide), (wide, width), (width, width), (width, 1024)):
+            for rows in (1, 16, 64, 100, 200, 300, 512, 1000, 2048, 8192):
+                yield _linear_case(rows, columns, features, "int4", 32)
+
+
 def host() -> Iterator[Case]:
     """So little work that the call itself is the cost."""
     return _rows(1, 4096, "rms_norm", "rms_norm with gradient")

@@ -11,7 +11,7 @@ MAX_PARAMETERS = 20_000_000
 LAYERS, WIDTH, HEADS, VOCABULARY = 3, 128, 4, 160
 
 SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size encoder_hash_byte_group_vocab",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
     WIDTH: """hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim lru_width
         attention_hidden_size hidden_size_global embedding_dim input_embedding_size
         output_embedding_size embed_dim""",
@@ -25,7 +25,7 @@ SIZES = {
         qk_nope_head_dim v_head_dim index_head_dim linear_key_head_dim linear_value_head_dim
         hidden_size_per_layer_input attention_head_size mamba_d_head mamba_head_dim swa_head_dim""",
     16: "rotary_dim mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks",
+    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
     HEADS: """num_attention_heads n_head n_heads num_heads decoder_attention_heads
         encoder_attention_heads num_key_value_heads kv_n_heads index_n_heads linear_num_key_heads
         linear_num_value_heads""",

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsops
+from dsops._core.launch import DTYPES
 from dsops._quant import linear
-from dsops._selftest.models import check_linear, check_projections
+from dsops._selftest.models import check_expert_linear, check_linear, check_projections
 
 SCHEMES = [("int4", True), ("int4", False), ("int8", True), ("int8", False), ("fp8", True)]
 
@@ -18,11 +19,12 @@ def path(request, monkeypatch):
         monkeypatch.setattr(linear, "_max_rows_for_kernel", lambda call: 10**6)
 
 
-def layer(features, width, scheme, group, dtype, device):
+def layer(features, width, scheme, group, dtype, device, scale_dtype=torch.float32):
     # Groups differ in size, so that a scale from the wrong one shows.
     sizes = 1 + 3 * torch.rand(features, -(-width // group)).repeat_interleave(min(group, width), 1)
     weight = ((torch.randn(features, width) + 0.3) * sizes[:, :width] / 50).to(device, dtype)
     q = dsops.quantize(weight, scheme[0], group, scheme[1])
+    q.scale = q.scale.to(scale_dtype)
     return q, torch.randn(features, device=device).to(dtype)
 
 
@@ -32,11 +34,76 @@ def layer(features, width, scheme, group, dtype, device):
     width=st.one_of(st.integers(9, 300), st.integers(1, 40).map(lambda n: 32 * n)),
     scheme=st.sampled_from(SCHEMES),
     group=st.sampled_from([6, 16, 32, 96, 128, 2**20]),
+    scale_dtype=st.sampled_from(list(DTYPES)),
 )
-def test_any_shape(rows, features, width, scheme, group, path, dtype, device):
+def test_any_shape(rows, features, width, scheme, group, scale_dtype, path, dtype, device):
     torch.manual_seed(0)
     x = torch.randn(rows, width, device=device).to(dtype)
-    check_linear(x, *layer(features, width, scheme, group, dtype, device))
+    check_linear(x, *layer(features, width, scheme, group, dtype, device, scale_dtype))
+
+
+@given(
+    rows=st.sampled_from([1, 3, 8, 9, 40, 300]),
+    count=st.sampled_from([1, 3, 8]),
+    features=st.sampled_from([9, 32, 130]),
+    width=st.sampled_from([45, 96, 288]),
+    scheme=st.sampled_from(SCHEMES),
+    scale_dtype=st.sampled_from(list(DTYPES)),
+    is_sorted=st.booleans(),
+)
+def test_experts(rows, count, features, width, scheme, scale_dtype, is_sorted, dtype, device):
+    """Two of the numbers that are drawn name no expert."""
+    torch.manual_seed(0)
+    x = torch.randn(rows, width, device=device).to(dtype)
+    experts = torch.randint(-1, count + 1, (rows,), device=device)
+    layers = [layer(features, width, scheme, 32, dtype, device, scale_dtype) for _ in range(count)]
+    stack = torch.cat([q[None] for q, _ in layers])
+    check_expert_linear(x, stack, experts.sort().values if is_sorted else experts)
+
+
+def test_the_result_can_be_changed_in_place():
+    x, q = torch.randn(2, 200, 64, requires_grad=True), dsops.quantize(torch.randn(8, 64))
+    dsops.linear(x, q).mul_(2).sum().backward()
+    torch.testing.assert_close(x.grad[0, 0], 2 * dsops.dequantize(q).sum(0))
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("rows", [7, 15, 31, 63, 95, 127, 159, 191, 223, 255, 1031])
+@pytest.mark.parametrize(("features", "width"), [(16002, 544), (1002, 8224)], ids=["whole", "split"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_each_tile_of_the_hopper_kernel(rows, features, width, scheme, dtype):
+    x = torch.randn(rows, width, device="cuda").to(dtype)
+    q = dsops.quantize(torch.randn(features, width, device="cuda") / 50, scheme[0], 96, scheme[1])
+    bias = torch.randn(features, device="cuda").to(dtype)
+    check_linear(x, q, bias)
+    assert torch.equal(dsops.linear(x, q, bias), dsops.linear(x, q, bias))
+
+
+@needs_gpu
+def test_kernels_that_start_early_see_whole_results():
+    """Each op here reads what the one before it wrote, as x, as a weight or as both."""
+    x = torch.randn(256, 4096, device="cuda", dtype=torch.bfloat16)
+    q = dsops.quantize(torch.randn(4096, 4096, device="cuda") / 64, "int4", 32)
+
+    def chain(between):
+        y = x
+        for _ in range(20):
+            y = between(dsops.linear(between(y), q))
+            z = between(dsops.linear(x, between(dsops.quantize(y, "int8"))))
+            y = torch.nn.functional.normalize(between(z.T @ y).float()).mul(64).to(y.dtype)
+        return y
+
+    def finished(value):
+        torch.cuda.synchronize()
+        return value
+
+    expected = chain(finished)
+    torch.cuda._sleep(10**8)  # so that all the launches are queued before the first runs
+    assert torch.equal(chain(lambda value: value), expected)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
