@@ -1,6 +1,7 @@
 """Decoding one sequence. Contenders take turns, so that a drifting machine affects them alike."""
 
 import copy
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -53,7 +54,7 @@ def generate(chosen: list[str]) -> Iterator[list[Any]]:
 
 @torch.no_grad()
 def replaying(model: Any, count: int, batch: int = 1) -> Callable[[], Any]:
-    cache = transformers.StaticCache(model.eval().config, max_cache_len=256)
+    cache = transformers.StaticCache(model.eval().config, max_cache_len=256 if batch == 1 else 64)
     prompt = shapes.tokens(batch, PROMPT, "cuda") % model.config.vocab_size
     token, graph = prompt[:, :1].clone(), torch.cuda.CUDAGraph()
 
@@ -75,7 +76,7 @@ def replaying(model: Any, count: int, batch: int = 1) -> Callable[[], Any]:
 
 
 def in_a_graph(_: list[str]) -> Iterator[list[Any]]:
-    """The 8B model, patched, with a static cache of 256 tokens for each sequence."""
+    """The 8B model, patched, with a static cache of 256 tokens, or 64 for each of a batch."""
     plain = shapes.llama("8B", "cuda")
     dsops.patch(plain)
     models = {"bf16": plain}
@@ -96,6 +97,7 @@ def in_a_graph(_: list[str]) -> Iterator[list[Any]]:
         cells = (f"{rate:.0f} ({rate / rates['bf16']:.2f})" for rate in rates.values())
         yield [f"Batch of {batch}", *cells]
         del runs
+        torch.cuda.empty_cache()
 
 
 def experts_in_a_graph(_: list[str]) -> Iterator[list[Any]]:
@@ -118,6 +120,8 @@ def experts_in_a_graph(_: list[str]) -> Iterator[list[Any]]:
         fastest = max(rates[implementation] for implementation in implementations)
         yield [name, *(f"{rate:.0f} ({rate / fastest:.2f})" for rate in rates.values())]
         del wide, quantized, runs
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def on_the_cpu(_: list[str]) -> Iterator[list[Any]]:

@@ -1,6 +1,7 @@
 """quantize_model's use of inputs: random tokens by default, and the user's with `calibration`."""
 
 import copy
+import functools
 import gc
 import threading
 import weakref
@@ -13,7 +14,7 @@ from tiny_configs import tiny_model
 from torch import nn
 
 import dsops
-from dsops._quant.calibration import blocks, gptq
+from dsops._quant.calibration import blocks, gptq, lockstep
 from dsops._quant.calibration.inputs import Inputs
 from dsops._quant.scheme import Scheme
 from dsops._quant.tensor import unpack_codes
@@ -111,6 +112,12 @@ def test_padding_and_labels_are_left_out():
     assert_same_weights(quantized(wide, calibration=batch), quantized(wide, calibration=sequences))
 
 
+def test_a_model_whose_forward_another_library_has_wrapped():
+    model = model_of("llama")
+    model.forward = functools.partial(type(model).forward, model)
+    assert_same_weights(quantized(model), quantized(model_of("llama")))
+
+
 def test_an_encoder_and_a_decoder(capsys):
     config = transformers.T5Config(vocab_size=99, d_model=64, d_ff=64, num_layers=1, num_heads=2)
     ids = torch.randint(99, (2, 9))
@@ -178,17 +185,19 @@ def test_a_model_that_changes_itself_when_it_runs_is_left_as_it_was(family):
         ({"calibration": ["some text"]}, "has a str; expected tensors"),
         ({"calibration": [{"input_ids": [1, 2]}]}, "return_tensors"),
         ({"calibration": 5}, "is a int"),
-        ({"calibration": [torch.arange(9), torch.tensor([9999])]}, "index out of range"),
+        ({"calibration": [torch.arange(9), torch.tensor([9999])]}, "tokens from 9999"),
+        ({"calibration": [torch.arange(9), torch.ones(1, 9)]}, "indices"),
         ({"calibration": [torch.arange(9)], "format": "fp8"}, "needs int8 or int4"),
         ({"device": "nowhere"}, "nowhere"),
     ],
 )
 def test_bad_calibration_changes_nothing(options, message):
-    model, threads = model_of("llama"), threading.active_count()
+    model = model_of("llama")
     with pytest.raises((TypeError, ValueError, IndexError, RuntimeError), match=message):
         dsops.quantize_model(model, progress=False, **options)
     assert_same_weights(model, model_of("llama"))
-    assert model.training and threading.active_count() == threads
+    assert model.training
+    assert not any(isinstance(thread, lockstep._Forward) for thread in threading.enumerate())
 
 
 def test_an_interrupted_call_can_be_continued(monkeypatch):

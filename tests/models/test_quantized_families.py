@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import torch
-import transformers
 from families import dequantized_twin
 from tiny_configs import FAMILIES, VOCABULARY, tiny_model
 
@@ -58,6 +57,7 @@ def test_it_quantizes_saves_loads_and_generates(family, tmp_path):
     assert distance(logits(calibrated), exact) < 0.05
 
     with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
         model = quantized(wide)
     assert 2 * model.num_parameters() < wide.num_parameters() or any(
         "was not quantized" in str(w.message) for w in said
@@ -72,5 +72,5 @@ def test_it_quantizes_saves_loads_and_generates(family, tmp_path):
     assert choose_weights(on_meta, None).targets == choose_weights(wide, None).targets
 
     model.save_pretrained(tmp_path)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    loaded = type(wide).from_pretrained(tmp_path)
     assert torch.equal(logits(loaded), logits(model))

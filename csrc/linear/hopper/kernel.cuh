@@ -10,7 +10,7 @@
 // - eight decode and multiply (multiply.cuh).
 //
 // If there are enough tiles, each block stays and takes several, and loads the next while it writes
-// one. Otherwise a cluster splits each tile's width, and adds the parts in a fixed order.
+// one. Otherwise each tile's width is split, and the parts are added in a fixed order.
 #pragma once
 
 #include "linear/hopper/op.h"
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < kMultiplyingWarps) {
     if constexpr (S::kRows > 128) grow_registers<224>();
-    multiply_and_write<T>(op, ring);
+    multiply_and_write<T>(op, ring, warp);
   } else {
     if constexpr (S::kRows > 128) shrink_registers<56>();
     if (warp == kMultiplyingWarps) {

@@ -57,13 +57,17 @@ static TensorMap tensor_map(const Element* data, i64 rows, i64 columns, i64 pitc
   const CUresult error =
       driver_encoder()(reinterpret_cast<CUtensorMap*>(&map), type, 2, const_cast<Element*>(data),
                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                       
+#if defined(TUNING)
+std::getenv("H_P") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B :
+#endif
+CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (error) throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(error));
   return map;
 }
 
 template <class T, class S>
-static void launch_shape(const Linear<T>& op, const Problem& problem, int cluster_size,
+static void launch_shape(const Linear<T>& op, const Problem& problem, const Tiling& tiling,
                          const Call& call) {
   const Layout& layout = op.layout;
   const i64 bytes = layout.bytes(layout.width);
@@ -72,7 +76,7 @@ static void launch_shape(const Linear<T>& op, const Problem& problem, int cluste
   check(cudaSetDevice(call.device));
   Product<T> product{
       tensor_map(op.x.data, op.rows, layout.width, x_pitch, S::kRows, kBoxColumns),
-      tensor_map(op.data, layout.rows, bytes, bytes, kTileFeatures, S::kFeatureBytes),
+      tensor_map(op.data, layout.rows, bytes, bytes, kHalfFeatures, S::kFeatureBytes),
       op.scale,
       op.offset,
       op.bias,
@@ -84,14 +88,15 @@ static void launch_shape(const Linear<T>& op, const Problem& problem, int cluste
   product.to_group = u32(ceil_div(1ll << 31, layout.group_size / kBlockColumns));
   product.chunk_rows = int(chunk_rows(problem, S::kRows));
   product.chunks = int(ceil_div(op.rows, product.chunk_rows));
-  product.feature_tiles = int(ceil_div(op.features, kTileFeatures));
-  product.steps = int(ceil_div(layout.width, S::kColumns));
+  product.feature_tiles = int(feature_tiles(problem, tiling));
+  product.steps = int(steps(problem, tiling));
+  product.is_folded = tiling.is_folded;
 
   const i64 tiles = i64(product.chunks) * product.feature_tiles;
   const i64 multiprocessors = attribute(cudaDevAttrMultiProcessorCount, call);
-  const i64 blocks = cluster_size > 1 ? tiles * cluster_size : lesser(tiles, multiprocessors);
+  const i64 blocks = tiling.parts() > 1 ? tiles * tiling.cluster_size : lesser(tiles, multiprocessors);
   gpu::launch(hopper_linear_kernel<T, S>,
-              {blocks, dim3(kThreads), cluster_size, S::kStages * (S::kStageBytes + 16)}, product,
+              {blocks, dim3(kThreads), tiling.cluster_size, S::kStages * (S::kStageBytes + 16)}, product,
               call);
 }
 
@@ -101,7 +106,7 @@ static void launch_tiling(const Linear<T>& op, const Problem& problem, const Til
   if constexpr (Index < std::size(kTileRows)) {
     if (tiling.tile_rows != kTileRows[Index])
       return launch_tiling<T, Q, Index + 1>(op, problem, tiling, call);
-    launch_shape<T, Shape<Q, kTileRows[Index]>>(op, problem, tiling.cluster_size, call);
+    launch_shape<T, Shape<Q, kTileRows[Index]>>(op, problem, tiling, call);
   }
 }
 
@@ -131,16 +136,11 @@ bool try_launch(const Linear<T>& op, const Call& call) {
   });
 #if defined(TUNING)
   if (std::getenv("H_OFF")) return false;
-  if (std::getenv("H_INFO"))
-    for (int i = 2; i <= 8; ++i)
-      printf("%d:%d ", i,
-             gpu::teams_at_once(hopper_linear_kernel<T, Shape<kInt4, 256>>, i, kThreads, call));
-  if (std::getenv("H_ROWS"))
-    tiling = {std::atoi(std::getenv("H_ROWS")), std::atoi(std::getenv("H_SPLIT")), 0};
-  if (tiling.cluster_size > ceil_div(problem.width, step_columns(format, tiling.tile_rows)))
-    tiling.cluster_size = 1;
+  if (std::getenv("H_ROWS")) {
+    const Tiling wanted{std::atoi(std::getenv("H_ROWS")), std::atoi(std::getenv("H_SPLIT")), !!std::getenv("H_FOLD")};
+    if (is_possible(problem, wanted)) tiling = wanted;
+  }
 #endif
-  if (is_portable_kernel_faster(problem, tiling)) return false;
   if (format == kInt4) launch_tiling<T, kInt4>(op, problem, tiling, call);
   if (format == kInt8) launch_tiling<T, kInt8>(op, problem, tiling, call);
   if (format == kFp8) launch_tiling<T, kFp8>(op, problem, tiling, call);

@@ -17,15 +17,37 @@ DSOPS_DEVICE void prefetch_first_steps(const Product<T>& op) {
   if (op.experts.of_row || place.chunk > 0) return;
 
   const Steps steps(op.steps);
-  const int first_feature = place.feature_tile * kTileFeatures;
-  for (int step = steps.begin; starts_copies && step < lesser(steps.begin + kSteps, steps.end);
-       ++step) {
-    prefetch_box(op.codes, step * S::kFeatureBytes, first_feature);
+  const int first_feature = place.feature_tile * op.tile_features();
+  const int end = starts_copies ? lesser(steps.begin + kSteps, steps.end) : 0;
+  for (int step = steps.begin; step < end; ++step) {
+    for (int half = 0; half < 2; ++half) {
+      prefetch_box(op.codes, op.step_of(half, step) * S::kFeatureBytes, first_feature + op.feature_of(half));
+    }
   }
   const int feature = first_feature + threadIdx.x;
-  if (threadIdx.x < kTileFeatures && feature < op.features) {
-    vendor::prefetch_to_l2(
-        (op.scale + (feature * op.groups + op.group_of(steps.begin * S::kBlocks))).data);
+  if (threadIdx.x < op.tile_features() && feature < op.features) {
+    const u32 group = op.group_of(op.step_of(0, steps.begin) * S::kBlocks);
+    vendor::prefetch_to_l2((op.scale + (feature * op.groups + group)).data);
+  }
+}
+
+template <class S, class T>
+DSOPS_DEVICE void start_copies(const Product<T>& op, const Tile& tile, int step, const Ring<S>& ring) {
+  constexpr int kHalfCodeBytes = kHalfFeatures * S::kFeatureBytes;
+  const u32 stage = vendor::shared_address(ring.stage());
+  const int halves_with_x = op.is_folded ? 2 : 1;
+  arrive_expecting(ring.is_full(), 2 * kHalfCodeBytes + halves_with_x * S::kXBytes);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    copy_box(stage + S::kCodesAt + half * kHalfCodeBytes, op.codes, op.step_of(half, step) * S::kFeatureBytes,
+             tile.first_weight_row + op.feature_of(half), ring.is_full());
+  }
+  for (int half = 0; half < halves_with_x; ++half) {
+#pragma unroll
+    for (int box = 0; box < S::kBoxes; ++box) {
+      copy_box(stage + half * S::kXBytes + box * S::kBoxBytes, op.x,
+               op.step_of(half, step) * S::kColumns + box * kBoxColumns, tile.first_row, ring.is_full());
+    }
   }
 }
 
@@ -36,17 +58,7 @@ DSOPS_DEVICE void copy_codes_and_x(const Product<T>& op, Ring<S> ring) {
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_free();
-      if (threadIdx.x % vendor::kWarp == 0) {
-        const u32 stage = vendor::shared_address(ring.stage());
-        arrive_expecting(ring.is_full(), S::kFactorsAt);
-        copy_box(stage + S::kCodesAt, op.codes, step * S::kFeatureBytes, tile.first_weight_row,
-                 ring.is_full());
-#pragma unroll
-        for (int box = 0; box < S::kBoxes; ++box) {
-          copy_box(stage + box * S::kBoxBytes, op.x, step * S::kColumns + box * kBoxColumns,
-                   tile.first_row, ring.is_full());
-        }
-      }
+      if (threadIdx.x % vendor::kWarp == 0) start_copies(op, tile, step, ring);
       __syncwarp();
     }
   });
@@ -57,14 +69,16 @@ template <class S>
 struct LaneEntries {
   static constexpr int kFeaturesApart = vendor::kWarp / S::kBlocks;
   static constexpr int kCount = kTileFeatures / kFeaturesApart;
-  u32 first, apart, last;  // indices in the whole table; features past the end repeat the last
+  // Indices in the whole table, for each half. Features past the end repeat the last.
+  u32 first[2], last[2], apart;
   u32 bits[kCount];
 
   template <class Entry>
   DSOPS_DEVICE void load(const void* table) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const u32 index = lesser(first + i * apart, last);
+      const int half = i / (kCount / 2);
+      const u32 index = lesser(first[half] + i % (kCount / 2) * apart, last[half]);
       bits[i] = load_with_neighbours(static_cast<const Entry*>(table) + index);
     }
   }
@@ -95,10 +109,14 @@ DSOPS_DEVICE void fill_factors(const Product<T>& op, Ring<S> ring, int steps_to_
       if (steps_to_skip-- > 0) continue;
       steps_to_skip = kScaleWarps - 1;
 
-      const u32 group = op.group_of(step * S::kBlocks + block);
-      LaneEntries<S> entries{(tile.first_weight_row + feature) * op.groups + group,
-                             u32(LaneEntries<S>::kFeaturesApart * op.groups),
-                             last_weight_row * op.groups + group};
+      LaneEntries<S> entries;
+      entries.apart = entries.kFeaturesApart * op.groups;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 group = op.group_of(op.step_of(half, step) * S::kBlocks + block);
+        entries.first[half] = (tile.first_weight_row + op.feature_of(half) + feature) * op.groups + group;
+        entries.last[half] = last_weight_row * op.groups + group;
+      }
       if (op.scale.dtype == Scales::kFp32) {
         entries.template load<u32>(op.scale.data);
       } else {

@@ -55,7 +55,7 @@ struct Block {
 // A step is two batches of products. Each batch is read while the one before it is being
 // multiplied.
 template <class T, class S>
-DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, Sums<S>& sums) {
+DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, Sums<S>& sums) {
   constexpr int kBatchBlocks = S::kBlocks / 2, kBatchProducts = 2 * kBatchBlocks;
   const Decoder<T, S::kFormat> decoder;
   Block<S> blocks[kBatchBlocks];
@@ -67,7 +67,7 @@ DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, Sums<S>& sums) {
   read_batch(0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const u64 x = swizzled_rows(vendor::shared_address(ring.stage()));
+    const u64 x = swizzled_rows(vendor::shared_address(ring.stage()) + x_at);
 #pragma unroll
     for (int batch = 0; batch < 2; ++batch) {
       u32 weights[kBatchProducts][4];
@@ -105,7 +105,7 @@ struct Writer {
 
   DSOPS_DEVICE Writer(const Product<T>& op, const Tile& tile)
       : pitch(op.features), has_expert(tile.has_expert) {
-    const int row = threadIdx.x % 4 * 2, feature = tile.first_feature + own_feature();
+    const int row = threadIdx.x % 4 * 2, feature = tile.first_feature + (own_feature() & (op.tile_features() - 1));
     y = op.y + (tile.first_row + row) * pitch + feature;
     rows = feature < op.features ? tile.rows - row : 0;
 #pragma unroll
@@ -124,57 +124,64 @@ struct Writer {
   }
 };
 
-// Each block leaves its sums in its own stages, and adds and writes a share of everyone's.
+// Where the width was split, over a cluster or a folded tile's halves, each part leaves its sums in
+// its block's stages, and then adds and writes a share of everyone's.
 template <class T, class S>
-DSOPS_DEVICE void add_in_cluster(const Writer<T>& write, int rows, const Sums<S>& sums,
-                                 u8* stages) {
-  Words* const own = reinterpret_cast<Words*>(stages) + threadIdx.x;
+DSOPS_DEVICE void add_parts(const Writer<T>& write, int rows, bool is_folded, const Sums<S>& sums, u8* stages) {
+  Words* const all = reinterpret_cast<Words*>(stages);
   sync_first_threads<kMultiplyingThreads>();  // all have finished with the stages
 #pragma unroll
   for (int eighth = 0; eighth < S::kRows / 8; ++eighth) {
     const float* const four = sums + 4 * eighth;
-    own[eighth * kMultiplyingThreads] = {to_bits(four[0]), to_bits(four[1]), to_bits(four[2]),
-                                         to_bits(four[3])};
+    all[eighth * kMultiplyingThreads + threadIdx.x] = {to_bits(four[0]), to_bits(four[1]), to_bits(four[2]), to_bits(four[3])};
   }
   sync_cluster();
-  const int blocks = vendor::cluster_size();
-  const int first_eighth = (vendor::cluster_rank() + threadIdx.x / vendor::kWarp) % blocks;
+
+  constexpr int kHalfThreads = kMultiplyingThreads / 2;
+  const int parts = vendor::cluster_size() << is_folded;
+  const int own_half = is_folded ? threadIdx.x / kHalfThreads : 0;
+  const int own_part = (vendor::cluster_rank() << is_folded) + own_half;
+  const int thread = threadIdx.x - own_half * kHalfThreads;
+  const auto load = [&](int eighth, int part) {
+    const int half = is_folded ? part % 2 : 0;
+    const Words* const there = all + eighth * kMultiplyingThreads + half * kHalfThreads + thread;
+    return load_from_block(vendor::shared_address(there), part >> is_folded);
+  };
   // Another block's memory is slow to answer, so several eighths are asked for at once.
   constexpr int kAtOnce = S::kRows >= 64 ? 4 : 1;
 #pragma unroll 1
-  for (int first = first_eighth; 8 * first < rows; first += kAtOnce * blocks) {
-    Words parts[kAtOnce][kMostInCluster] = {};
+  for (int first = (own_part + thread / vendor::kWarp) % parts; 8 * first < rows; first += kAtOnce * parts) {
+    Words loaded[kAtOnce][kMostParts] = {};
 #pragma unroll
-    for (int i = 0; i < kAtOnce * kMostInCluster; ++i) {
-      const int eighth = first + i / kMostInCluster * blocks, rank = i % kMostInCluster;
-      if (rank < blocks && 8 * eighth < rows) {
-        const u32 at = vendor::shared_address(own + eighth * kMultiplyingThreads);
-        parts[i / kMostInCluster][rank] = load_from_block(at, rank);
-      }
+    for (int i = 0; i < kAtOnce * kMostParts; ++i) {
+      const int eighth = first + i / kMostParts * parts, part = i % kMostParts;
+      if (part < parts && 8 * eighth < rows) loaded[i / kMostParts][part] = load(eighth, part);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       float total[4] = {};
 #pragma unroll
-      for (int j = 0; j < 4 * kMostInCluster; ++j)
-        total[j % 4] += from_bits(parts[i][j / 4].word[j % 4]);
-      write(first + i * blocks, total);
+      for (int j = 0; j < 4 * kMostParts; ++j) total[j % 4] += from_bits(loaded[i][j / 4].word[j % 4]);
+      write(first + i * parts, total);
     }
   }
   sync_cluster();  // a block's shared memory must outlive the others' reads
 }
 
 template <class T, class S>
-DSOPS_DEVICE void multiply_and_write(const Product<T>& op, Ring<S> ring) {
+DSOPS_DEVICE void multiply_and_write(const Product<T>& op, Ring<S> ring, int warp) {
   const Steps steps(op.steps);
+  const bool is_folded = can_fold(S::kRows) && op.is_folded;
+  const int x_at = is_folded && warp >= kMultiplyingWarps / 2 ? S::kXBytes : 0;
   for_each_tile(op, [&](const Tile& tile) {
     Sums<S> sums = {};
     pin(sums);
-    multiply<T>(ring, steps.end - steps.begin, sums);
+    multiply<T>(ring, steps.end - steps.begin, x_at, sums);
     pin(sums);
     const Writer<T> write(op, tile);
-    if (vendor::cluster_size() > 1)
-      return add_in_cluster<T, S>(write, tile.rows, sums, ring.stages);
+    if (vendor::cluster_size() > 1 || is_folded) {
+      return add_parts<T, S>(write, tile.rows, is_folded, sums, ring.stages);
+    }
 #pragma unroll
     for (int eighth = 0; eighth < S::kRows / 8; ++eighth) write(eighth, sums + 4 * eighth);
   });

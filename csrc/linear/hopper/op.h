@@ -9,9 +9,10 @@ constexpr int kMultiplyingWarps = 8, kScaleWarps = 3;
 constexpr int kMultiplyingThreads = kMultiplyingWarps * vendor::kWarp;
 constexpr int kThreads = kMultiplyingThreads + (1 + kScaleWarps) * vendor::kWarp;
 constexpr int kTileFeatures = 16 * kMultiplyingWarps;
+constexpr int kHalfFeatures = kTileFeatures / 2;  // those of the four warps of one wgmma
 constexpr int kBlockColumns = 32;  // these always lie in one group
 constexpr int kBoxColumns = 64;    // of x: 128 bytes, which wgmma can swizzle
-constexpr int kMostInCluster = 8;
+constexpr int kMostParts = 8;  // that a tile's width is split into
 constexpr int kSharedBytes = 227 * 1024, kMostStages = 8;
 
 // The columns of a step. Longer steps have fewer barriers, but a stage must stay small.
@@ -19,6 +20,10 @@ DSOPS_FN constexpr int step_columns(Format format, int tile_rows) {
   if (tile_rows > 128) return 64;
   return tile_rows <= 32 && format == kInt4 ? 256 : 128;
 }
+
+// A folded tile has half the features, and its two halves take turns at the steps' columns. That
+// makes twice as many tiles of a small layer. A stage then holds x for each half.
+DSOPS_FN constexpr bool can_fold(int tile_rows) { return tile_rows <= 64; }
 
 // A tile of y has Rows rows. A stage holds what one step along the width needs.
 template <Format Q, int Rows>
@@ -29,7 +34,8 @@ struct Shape {
   static constexpr int kFeatureBytes = kColumns / kPerWord<Q> * 4;
 
   // A stage has x's boxes, the codes, and a word of factors for each block and feature.
-  static constexpr int kBoxBytes = Rows * 128, kCodesAt = kBoxes * kBoxBytes;
+  static constexpr int kBoxBytes = Rows * 128, kXBytes = kBoxes * kBoxBytes;
+  static constexpr int kCodesAt = can_fold(Rows) ? 2 * kXBytes : kXBytes;
   static constexpr int kFactorsAt = kCodesAt + kTileFeatures * kFeatureBytes;
   // The padding puts a warp's stores into different banks.
   static constexpr int kFactorPitch = kTileFeatures + vendor::kWarp / kBlocks;
@@ -39,7 +45,7 @@ struct Shape {
   static constexpr int kStagesThatFit = kSharedBytes / (kStageBytes + 16);
   static constexpr int kStages = kStagesThatFit < kMostStages ? kStagesThatFit : kMostStages;
   static_assert(kStages >= kScaleWarps, "see fill_factors");
-  static_assert(kStages * kStageBytes >= 4 * Rows * kTileFeatures, "see add_in_cluster");
+  static_assert(kStages * kStageBytes >= 4 * Rows * kTileFeatures, "see add_parts");
 };
 
 // The driver's description of a matrix and of the boxes that are copied out of it.
@@ -59,6 +65,13 @@ struct Product {
   u32 to_group;                // see group_of
   int chunk_rows;              // a tile's rows, or 1 for scattered experts
   int chunks, feature_tiles, steps;
+  bool is_folded;
+
+  DSOPS_FN int tile_features() const { return is_folded ? kHalfFeatures : kTileFeatures; }
+
+  // Where a half of a tile starts: in its features, and in steps' columns.
+  DSOPS_FN int feature_of(int half) const { return is_folded ? 0 : half * kHalfFeatures; }
+  DSOPS_FN int step_of(int half, int step) const { return is_folded ? 2 * step + half : step; }
 
   // Blocks past the end of a row repeat its last group, and meet zeros in x.
   DSOPS_FN u32 group_of(u32 block) const {

@@ -53,7 +53,7 @@ DSOPS_DEVICE void for_each_tile(const Product<T>& op, Body body) {
 #pragma unroll 1
   for (u32 index = vendor::cluster_index(); index < count; index += vendor::cluster_count()) {
     const Place place = place_of(op, index);
-    const int first_feature = place.feature_tile * kTileFeatures;
+    const int first_feature = place.feature_tile * op.tile_features();
     const int end = lesser((place.chunk + 1) * op.chunk_rows, op.rows);
 #pragma unroll 1
     for (int row = place.chunk * op.chunk_rows; row < end;) {

@@ -2,7 +2,7 @@
 // The times are microseconds, fitted to measurements of int4 on an H100.
 #pragma once
 
-#include <algorithm>
+#include <initializer_list>
 
 #include "linear/hopper/op.h"
 
@@ -18,7 +18,10 @@ struct Problem {
 
 struct Tiling {
   int tile_rows, cluster_size;
-  double time;
+  bool is_folded;
+
+  // A block of a split tile takes only that one.
+  int parts() const { return is_folded ? 2 * cluster_size : cluster_size; }
 };
 
 inline i64 chunk_rows(const Problem& problem, int tile_rows) {
@@ -30,43 +33,53 @@ inline bool has_runs(const Problem& problem) {
   return problem.experts.of_row && !problem.experts.are_scattered(problem.rows);
 }
 
-// `at_once` is how many clusters of this size the GPU runs at the same time.
-inline double estimated_time(const Problem& problem, int tile_rows, int cluster_size, int at_once) {
-  const i64 chunks = ceil_div(problem.rows, chunk_rows(problem, tile_rows));
-  const double runs_in_chunk = has_runs(problem) ? 1 + double(problem.experts.count) / chunks : 1;
-  const i64 waves = ceil_div(chunks * ceil_div(problem.features, kTileFeatures), at_once);
-  const int columns = step_columns(problem.format, tile_rows);
-  const i64 own_columns = ceil_div(ceil_div(problem.width, columns), cluster_size) * columns;
+inline i64 feature_tiles(const Problem& problem, const Tiling& tiling) {
+  return ceil_div(problem.features, tiling.is_folded ? kHalfFeatures : kTileFeatures);
+}
 
-  // Decoding is the limit for few rows, and hardly overlaps the products for more.
-  const double each_column = std::max(0.0029, 0.0021 + 0.000031 * tile_rows);
-  const double writing = 0.3 + 0.006 * tile_rows;
-  // A cluster takes only one tile, so it also starts and ends for each.
-  const double adding = cluster_size == 1 ? 0 : 0.8 + 0.015 * tile_rows + 2.5 * (waves - 1) / waves;
-  return 2.8 + waves * runs_in_chunk * (own_columns * each_column + writing + adding);
+inline i64 steps(const Problem& problem, const Tiling& tiling) {
+  return ceil_div(problem.width, step_columns(problem.format, tiling.tile_rows) << tiling.is_folded);
+}
+
+inline bool is_possible(const Problem& problem, const Tiling& tiling) {
+  return (!tiling.is_folded || can_fold(tiling.tile_rows)) && tiling.cluster_size <= steps(problem, tiling) &&
+         tiling.parts() <= (has_runs(problem) ? 1 : kMostParts);
+}
+
+// `at_once` is how many of its clusters the GPU runs at the same time.
+inline double estimated_time(const Problem& problem, const Tiling& tiling, int at_once) {
+  const int rows = tiling.tile_rows;
+  const i64 chunks = ceil_div(problem.rows, chunk_rows(problem, rows));
+  const double runs_in_chunk = has_runs(problem) ? 1 + double(problem.experts.count) / chunks : 1;
+  const i64 waves = ceil_div(chunks * feature_tiles(problem, tiling), at_once);
+  const i64 own_columns = ceil_div(steps(problem, tiling), tiling.cluster_size) * step_columns(problem.format, rows);
+
+  // Decoding hardly overlaps the products, so their times add.
+  const double each_column = 0.0027 + 0.000028 * rows;
+  const double writing = 0.3 + 0.006 * rows;
+  const double adding = tiling.parts() == 1 ? 0 : 0.8 + 0.015 * rows;
+  const double starts = tiling.parts() == 1 ? 1 : waves;
+  return 2.5 * starts + waves * runs_in_chunk * (own_columns * each_column + writing + adding);
 }
 
 // Calls clusters_at_once(size).
 template <class ClustersAtOnce>
 Tiling best_tiling(const Problem& problem, ClustersAtOnce clusters_at_once) {
-  Tiling best{0, 0, 1e300};
-  for (int cluster_size = 1; cluster_size <= (has_runs(problem) ? 1 : kMostInCluster);
-       ++cluster_size) {
+  Tiling best{};
+  double least_time = 1e300;
+  for (int cluster_size = 1; cluster_size <= kMostParts; ++cluster_size) {
     const int at_once = clusters_at_once(cluster_size);
     for (const int tile_rows : kTileRows) {
-      const i64 steps = ceil_div(problem.width, step_columns(problem.format, tile_rows));
-      if (at_once == 0 || cluster_size > steps) continue;
-      const double time = estimated_time(problem, tile_rows, cluster_size, at_once);
-      if (time < best.time) best = {tile_rows, cluster_size, time};
+      for (const bool is_folded : {false, true}) {
+        const Tiling tiling{tile_rows, cluster_size, is_folded};
+        if (at_once == 0 || !is_possible(problem, tiling)) continue;
+        const double time = estimated_time(problem, tiling, at_once);
+        if (time < least_time) best = tiling, least_time = time;
+      }
+      if (tile_rows >= problem.rows) break;
     }
   }
   return best;
-}
-
-// The portable kernel spreads a few rows over more multiprocessors, if there are enough features.
-inline bool is_portable_kernel_faster(const Problem& problem, const Tiling& tiling) {
-  const double weights = double(std::max<i64>(problem.features, 4096)) * problem.width;
-  return problem.rows <= 8 && !problem.experts.of_row && 3.5 + 0.23e-6 * weights < tiling.time;
 }
 
 }  // namespace dsops::hopper

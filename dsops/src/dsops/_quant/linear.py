@@ -31,7 +31,7 @@ from dsops._quant.quantize import (
 )
 from dsops._quant.tensor import QuantizedTensor
 
-_MAX_ROWS_ON_HOPPER = 2**20
+_MAX_ROWS_ON_HOPPER = 6144
 
 
 def _weight_shape(call: Call) -> Sequence[int]:

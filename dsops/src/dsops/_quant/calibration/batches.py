@@ -59,6 +59,20 @@ def _calls_for(model: Module, batch: Any) -> list[Arguments]:
     raise TypeError(f"calibration has a {type(batch).__name__}; {_EXPECTED}")
 
 
+def _check_tokens(model: Module, call: Arguments) -> None:
+    """On a GPU, a token that the embedding lacks would end the process's use of CUDA."""
+    language_model = pretrained.token_model(model)
+    ids = call.args[0] if call.args else call.kwargs.get("input_ids")
+    if language_model is not model or ids is None or ids.numel() == 0:
+        return
+    vocabulary = len(language_model.get_input_embeddings().weight)
+    if ids.min() < 0 or ids.max() >= vocabulary:
+        raise ValueError(
+            f"calibration has tokens from {ids.min()} to {ids.max()}, and the model has "
+            f"{vocabulary}. Use the model's own tokenizer."
+        )
+
+
 def as_calls(model: Module, calibration: Any) -> list[Arguments]:
     if isinstance(calibration, Tensor | Mapping):
         calibration = [calibration]
@@ -67,4 +81,6 @@ def as_calls(model: Module, calibration: Any) -> list[Arguments]:
     calls = [call for batch in calibration for call in _calls_for(model, batch)]
     if not calls:
         raise ValueError("calibration has no batches")
+    for call in calls:
+        _check_tokens(model, call)
     return calls

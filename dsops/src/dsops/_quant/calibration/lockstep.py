@@ -107,6 +107,11 @@ def _copy_that_stops(
     copies: dict[int, Module] = {}
     twin = _copy_modules(model, copies)
     stops = {name: copies[id(block)] for name, block in blocks.items() if id(block) in copies}
+    # Another library's forward on a module around them, such as accelerate's, calls the original.
+    stop_ids = set(map(id, stops.values()))
+    for module in twin.modules():
+        if "forward" in vars(module) and not stop_ids.isdisjoint(map(id, module.modules())):
+            del vars(module)["forward"]
     for name, block in stops.items():
         _stop_at(block, name)
     return twin, stops

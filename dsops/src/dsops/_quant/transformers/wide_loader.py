@@ -4,7 +4,6 @@ This is quantize_model's own procedure, on weights that are read from the files 
 one. So one wide weight is in memory at a time, and the result is the same.
 """
 
-import contextlib
 import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -64,21 +63,6 @@ def _free_empty_weights(module: Any) -> None:
             empty = module._buffers[f"{name}_{part}"]
             if empty is not None:
                 module._buffers[f"{name}_{part}"] = empty.new_full((), value).expand(empty.shape)
-
-
-@contextlib.contextmanager
-def _without_hooks_around(block_names: Collection[str], model: Any) -> Iterator[None]:
-    """The run is of a copy of the model, and a device_map's hooks would call the original."""
-    forwards = {}
-    for name, module in model.named_modules():
-        is_around = not name or any(block.startswith(f"{name}.") for block in block_names)
-        if is_around and "forward" in vars(module):
-            forwards[module] = vars(module).pop("forward")
-    try:
-        yield
-    finally:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
 
 
 class WideLoader(Loader):
@@ -154,8 +138,7 @@ class WideLoader(Loader):
             read_weights=lambda target: _WeightsOnDisk(self, target),
         )
         if runs_model:
-            with _without_hooks_around(quantizer.remaining, self.model):
-                quantize_on_random_tokens(quantizer, self.model)
+            quantize_on_random_tokens(quantizer, self.model)
         quantizer.quantize_the_rest()
         return quantizer.methods
 
