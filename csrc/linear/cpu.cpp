@@ -42,7 +42,8 @@ static const float* widen_scales(Isa isa, Scales from, float* buffer, i64 n) {
 // Each lane of a vector takes a word of codes. So x is dealt into planes, plane j holding what
 // meets code j of each word, and no code ever changes lanes.
 template <Format Q, class T, class Isa>
-static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y) {
+static void multiply(Isa isa, const Linear<T>& op, const Weight& weight, i64 row, Task task,
+                     float* y) {
   constexpr int kPer = kPerWord<Q>;
   const Layout& layout = op.layout;
   const i64 width = layout.width, words = width / kPer, groups = layout.groups_per_row;
@@ -53,7 +54,7 @@ static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y)
   for (i64 w = 0; w < words; ++w) {
     for (int j = 0; j < kPer; ++j) planes[j * pitch + w] = x[w * kPer + j];
   }
-  for (i64 group = 0; op.offset && group < groups; ++group) {
+  for (i64 group = 0; weight.offset && group < groups; ++group) {
     const float* const start = x + group * layout.group_size;
     sums[group] = sum(layout.group(group).size, [=](i64 i) { return start[i]; });
   }
@@ -61,8 +62,9 @@ static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y)
   const i64 whole_words = groups == 1 || layout.group_size % kPer == 0 ? words : 0;
   const i64 first = op.experts[row] * op.features + task.begin;
   for (i64 feature = first; feature < first + task.end - task.begin; ++feature) {
-    const u8* const data = op.data + feature * layout.bytes(width);
-    const float* scales = widen_scales(isa, op.scale + feature * groups, task.buffer(5), groups);
+    const u8* const data = weight.data + feature * layout.bytes(width);
+    const float* scales =
+        widen_scales(isa, weight.scale + feature * groups, task.buffer(5), groups);
     if (whole_words) spread(scales, groups, ceil_div(layout.group_size, kPer), scale);
     float total = sum(whole_words, [=](i64 w) {
       u32 word;
@@ -81,8 +83,8 @@ static void multiply(Isa isa, const Linear<T>& op, i64 row, Task task, float* y)
           Q == kInt4 ? code<Q>(data[column / 2], column % 2) : code<Q>(data[column], 0);
       rest += value * scales[column / layout.group_size] * x[column];
     }
-    if (op.offset)
-      total += sum(groups, [&](i64 g) { return op.offset[feature * groups + g] * sums[g]; });
+    if (weight.offset)
+      total += sum(groups, [&](i64 g) { return weight.offset[feature * groups + g] * sums[g]; });
     y[feature - first] = total + float(rest);
   }
 }
@@ -91,19 +93,23 @@ template <class T>
 void run(const Linear<T>& op, const Call& call) {
   const Layout& layout = op.layout;
   const i64 room = std::max(layout.width + 16 * kLine, op.features);
-  parallel(call, {op.features, layout.width * op.rows, 6, room}, [&](auto isa, Task task) {
+  parallel(call, {op.features, layout.width * op.rows, 7, room}, [&](auto isa, Task task) {
     const i64 n = task.end - task.begin;
-    float* const y = task.buffer(4);
+    float *const y = task.buffer(4), *const up = task.buffer(6);
     for (i64 row = 0; row < op.rows; ++row) {
-      if (op.experts[row] == kNoExpert) {
-        std::fill_n(y, n, 0.f);
-      } else if (layout.floating) {
-        multiply<kFp8>(isa, op, row, task, y);
-      } else if (layout.bits == 8) {
-        multiply<kInt8>(isa, op, row, task, y);
-      } else {
-        multiply<kInt4>(isa, op, row, task, y);
+      std::fill_n(y, n, 0.f);
+      const int weights = op.experts[row] == kNoExpert ? 0 : op.is_gated() ? 2 : 1;
+      for (int i = 0; i < weights; ++i) {
+        float* const product = i == 0 ? y : up;
+        if (layout.floating) {
+          multiply<kFp8>(isa, op, op.weight(i), row, task, product);
+        } else if (layout.bits == 8) {
+          multiply<kInt8>(isa, op, op.weight(i), row, task, product);
+        } else {
+          multiply<kInt4>(isa, op, op.weight(i), row, task, product);
+        }
       }
+      for (i64 i = 0; op.is_gated() && i < n; ++i) y[i] = gated(op.activation, y[i], up[i]);
       if (op.bias.data) {
         const float* bias = widen_table<T>(isa, op.bias, task.begin, task.buffer(0), n);
         write(isa, y, y, n, [=](i64 i) { return y[i] + bias[i]; });
@@ -124,7 +130,7 @@ void run(const GatedLinear<T>& op, const Call& call) {
         const float* up = widen(isa, op.up + feature * n, task.buffer(2), n);
         const auto [g, u] =
             sums(n, [=](i64 i) { return gate[i] * x[i]; }, [=](i64 i) { return up[i] * x[i]; });
-        const float y = op.gated(g, u);
+        const float y = gated(op.activation, g, u);
         narrow(isa, &y, op.y + row * op.features + feature, 1);
       }
     }

@@ -40,6 +40,20 @@ DSOPS_EXPORT(expert_linear, "x") {
   args.launch(op, op.rows == 0 || op.features == 0);
 }
 
+DSOPS_EXPORT(quantized_gated_linear, "x") {
+  Linear<T> op{args.input<T>("x")};
+  op.features = read_product(args, op.y);
+  op.rows = args.rows();
+  op.experts.count = 1;
+  read_codes(args, op, op.features, true);
+  read_codes(args, op.up, op.features, true, {"up_data", "up_scale", "up_offset"});
+  if (op.up.scale.dtype != op.scale.dtype || !op.up.offset != !op.offset) {
+    refuse("up_scale has another dtype than scale, or only one of the weights has an offset");
+  }
+  op.activation = int(args.integer("activation", kSilu, kSilu, kGeluErf));
+  args.launch(op, op.rows == 0 || op.features == 0);
+}
+
 DSOPS_EXPORT(gated_linear, "x") {
   GatedLinear<T> op{args.input<T>("x")};
   op.features = read_product(args, op.y);
@@ -47,7 +61,7 @@ DSOPS_EXPORT(gated_linear, "x") {
   op.width = args.width();
   op.gate = static_cast<T*>(args.dense("gate", {args.first().dtype}, op.features * op.width));
   op.up = static_cast<T*>(args.dense("up", {args.first().dtype}, op.features * op.width));
-  op.activation = int(args.integer("activation", op.kSilu, op.kSilu, op.kGeluErf));
+  op.activation = int(args.integer("activation", kSilu, kSilu, kGeluErf));
   args.launch(op, op.rows == 0 || op.features == 0);
 }
 

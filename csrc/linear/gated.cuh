@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
   }
   if (!exists || threadIdx.x >= share.rows) return;
   store_one(op.y + (share.first_row + threadIdx.x) * op.features + share.feature,
-            op.gated(of_gate, of_up));
+            gated(op.activation, of_gate, of_up));
 }
 
 }  // namespace dsops::gpu

@@ -94,10 +94,10 @@ void run(const Linear<T>& op, const Call& call) {
     const auto tiled = layout.floating    ? in_tiles<kFp8, T>
                        : layout.bits == 8 ? in_tiles<kInt8, T>
                                           : in_tiles<kInt4, T>;
-    if (tiled(op, call)) return;
+    if (!op.is_gated() && tiled(op, call)) return;
   }
-  const bool whole =
-      layout.width % layout.group_size == 0 && whole_chunks(layout.group_size, op.x, op.data);
+  const bool whole = layout.width % layout.group_size == 0 &&
+                     whole_chunks(layout.group_size, op.x, op.data, op.up.data);
   launch(whole ? plain_linear_kernel<T, kWhole> : plain_linear_kernel<T, kPart>,
          plain_geometry(op.rows, op.features, plain_rows(op.experts)), op, call);
 }

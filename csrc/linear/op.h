@@ -23,6 +23,20 @@ struct Experts {
   DSOPS_FN bool are_scattered(i64 rows) const { return of_row && rows <= count; }
 };
 
+enum Activation { kSilu, kGeluTanh, kGeluErf };
+
+DSOPS_FN float gated(int activation, float gate, float up) {
+  if (activation == kSilu) return silu(gate) * up;
+  return gate * (activation == kGeluErf ? erf_normal(gate) : tanh_normal(gate)).cdf * up;
+}
+
+struct Weight {
+  const u8* data;
+  Scales scale;
+  const float* offset;
+  Layout layout;
+};
+
 template <class T>
 struct Linear {
   Rows<T> x;
@@ -34,6 +48,15 @@ struct Linear {
   T* y;
   i64 rows, features;
   Experts experts;
+
+  // With a second weight U, which is quantized like W, y = activation(x W^T) * (x U^T).
+  Weight up;
+  int activation;
+
+  DSOPS_FN bool is_gated() const { return up.data; }
+  DSOPS_FN Weight weight(bool is_up) const {
+    return is_up ? up : Weight{data, scale, offset, layout};
+  }
 };
 
 template <class T>
@@ -43,17 +66,11 @@ void run(const Linear<T>&, const Call&);
 // because one launch costs the host less than three.
 template <class T>
 struct GatedLinear {
-  enum Activation { kSilu, kGeluTanh, kGeluErf };
   Rows<T> x;
   const T *gate, *up;
   T* y;
   i64 rows, width, features;
   int activation;
-
-  DSOPS_FN float gated(float g, float u) const {
-    if (activation == kSilu) return silu(g) * u;
-    return g * (activation == kGeluErf ? erf_normal(g) : tanh_normal(g)).cdf * u;
-  }
 };
 
 template <class T>

@@ -37,24 +37,33 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
 #pragma unroll
   for (int row = 0; row < kPlainRows; ++row) x[row] = op.x[first_row + row];
 
-  float sums[kPlainRows] = {};
+  float y[kPlainRows];
 #pragma unroll 1
-  for (i64 column = threadIdx.x * kChunk; column < end; column += vendor::kWarp * kChunk) {
-    const Span<F> span = leading<F>(width - column);
-    const Floats w = dequantized(op, start + column, span);
+  for (int i = 0; i < (op.is_gated() ? 2 : 1); ++i) {
+    const Weight weight = op.weight(i);
+    float sums[kPlainRows] = {};
+#pragma unroll 1
+    for (i64 column = threadIdx.x * kChunk; column < end; column += vendor::kWarp * kChunk) {
+      const Span<F> span = leading<F>(width - column);
+      const Floats w = dequantized(weight, start + column, span);
+#pragma unroll
+      for (int row = 0; row < kPlainRows; ++row) {
+        if (row >= rows) break;
+        const Floats v = unpack(load(x[row] + column, span));
+        span.each([&](int j) { sums[row] += w[j] * v[j]; });
+      }
+    }
+    reduce_lanes(sums, vendor::kWarp, Sum{});
 #pragma unroll
     for (int row = 0; row < kPlainRows; ++row) {
-      if (row >= rows) break;
-      const Floats v = unpack(load(x[row] + column, span));
-      span.each([&](int j) { sums[row] += w[j] * v[j]; });
+      y[row] = i == 0 ? sums[row] : gated(op.activation, y[row], sums[row]);
     }
   }
-  reduce_lanes(sums, vendor::kWarp, Sum{});
   if (threadIdx.x > 0 || feature >= features) return;
   const float bias = load_or<T>(op.bias, feature, Span<kOne>{}, 0.f)[0];
 #pragma unroll
   for (int row = 0; row < kPlainRows; ++row) {
-    if (row < rows) store_one(op.y + (first_row + row) * features + feature, sums[row] + bias);
+    if (row < rows) store_one(op.y + (first_row + row) * features + feature, y[row] + bias);
   }
 }
 

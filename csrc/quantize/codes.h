@@ -23,27 +23,33 @@ static Layout read_layout(Args& args, i64 rows) {
           groups * size == width};
 }
 
-static inline void read_scales(Args& args, float*& scales, i64 count) {
-  scales = static_cast<float*>(args.dense("scale", {DSOPS_FP32}, count));
+static inline void read_scales(Args& args, const char* name, float*& scales, i64 count) {
+  scales = static_cast<float*>(args.dense(name, {DSOPS_FP32}, count));
 }
 
-static inline void read_scales(Args& args, Scales& scales, i64 count) {
-  const dsops_dtype dtype = args.view("scale", {DSOPS_FP32, DSOPS_FP16, DSOPS_BF16})->dtype;
-  scales.data = args.dense("scale", {dtype}, count);
+static inline void read_scales(Args& args, const char* name, Scales& scales, i64 count) {
+  const dsops_dtype dtype = args.view(name, {DSOPS_FP32, DSOPS_FP16, DSOPS_BF16})->dtype;
+  scales.data = args.dense(name, {dtype}, count);
   scales.dtype = dtype == DSOPS_FP32   ? Scales::kFp32
                  : dtype == DSOPS_FP16 ? Scales::kFp16
                                        : Scales::kBf16;
 }
 
+struct CodeNames {
+  const char *data = "data", *scale = "scale", *offset = "offset";
+};
+
 // Reads the layout, the codes and the scales.
 template <class Op>
-static void read_codes(Args& args, Op& op, i64 rows, bool may_have_offset) {
+static void read_codes(Args& args, Op& op, i64 rows, bool may_have_offset, CodeNames names = {}) {
   const Layout& layout = op.layout = read_layout(args, rows);
   const dsops_dtype dtype = layout.bits == 8 && !layout.floating ? DSOPS_INT8 : DSOPS_UINT8;
-  op.data = static_cast<u8*>(args.dense("data", {dtype}, layout.rows * layout.bytes(layout.width)));
-  read_scales(args, op.scale, layout.groups());
+  op.data =
+      static_cast<u8*>(args.dense(names.data, {dtype}, layout.rows * layout.bytes(layout.width)));
+  read_scales(args, names.scale, op.scale, layout.groups());
   if (may_have_offset && !layout.floating) {
-    op.offset = static_cast<float*>(args.dense("offset", {DSOPS_FP32}, layout.groups(), kOptional));
+    op.offset =
+        static_cast<float*>(args.dense(names.offset, {DSOPS_FP32}, layout.groups(), kOptional));
   }
 }
 

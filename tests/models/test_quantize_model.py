@@ -7,10 +7,11 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-from families import assert_same, batch_of, model_of, results
+from families import assert_same, batch_of, model_of, record_launches, results
 from torch import nn
 
 import dsops
+from dsops._core import install
 from dsops.nn import QuantizedLinear
 
 
@@ -41,6 +42,17 @@ def test_a_model_computes_with_its_quantized_weights(family, device):
     assert torch.equal(
         *(m.generate(prompt, max_new_tokens=4, do_sample=False) for m in (model, twin))
     )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma"])
+@torch.no_grad()
+def test_a_patched_mlp_decodes_with_one_launch_for_its_gate(family, monkeypatch):
+    model, twin = quantized(family, "cuda", torch.bfloat16)
+    dsops.patch(model)
+    tokens, launched = torch.arange(3, 9, device="cuda")[:, None], record_launches(monkeypatch)
+    assert_same([model(tokens).logits], [twin(tokens).logits], tolerance=0.03)
+    assert launched.count("quantized_gated_linear") == 2 * install.uses_hopper_kernels(0)
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

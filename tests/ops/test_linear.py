@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 import dsops
 from dsops._core.launch import DTYPES
 from dsops._quant import linear
-from dsops._selftest.models import check_expert_linear, check_linear, check_projections
+from dsops._selftest.models import (
+    check_expert_linear,
+    check_linear,
+    check_projections,
+    check_quantized_projections,
+)
 
 SCHEMES = [("int4", True), ("int4", False), ("int8", True), ("int8", False), ("fp8", True)]
 
@@ -61,6 +66,22 @@ def test_experts(rows, count, features, width, scheme, scale_dtype, is_sorted, d
     check_expert_linear(x, stack, experts.sort().values if is_sorted else experts)
 
 
+@given(
+    rows=st.sampled_from([1, 7, 16, 30, 64, 70]),
+    features=st.sampled_from([9, 64, 202]),
+    width=st.sampled_from([45, 96, 1056]),
+    scheme=st.sampled_from(SCHEMES),
+    scale_dtype=st.sampled_from(list(DTYPES)),
+)
+def test_a_gate_with_quantized_projections(
+    rows, features, width, scheme, scale_dtype, dtype, device
+):
+    torch.manual_seed(0)
+    x = torch.randn(rows, width, device=device).to(dtype)
+    gate, up = (layer(features, width, scheme, 32, dtype, device, scale_dtype)[0] for _ in range(2))
+    check_quantized_projections(x, gate, up)
+
+
 def test_the_result_can_be_changed_in_place():
     x, q = torch.randn(2, 200, 64, requires_grad=True), dsops.quantize(torch.randn(8, 64))
     dsops.linear(x, q).mul_(2).sum().backward()
@@ -73,7 +94,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @needs_gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize("rows", [7, 15, 31, 63, 95, 127, 159, 191, 223, 255, 1031])
-@pytest.mark.parametrize(("features", "width"), [(16002, 544), (1002, 8224)], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("features", "width"), [(16002, 544), (1002, 8224)], ids=["whole", "split"]
+)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_each_tile_of_the_hopper_kernel(rows, features, width, scheme, dtype):
     x = torch.randn(rows, width, device="cuda").to(dtype)

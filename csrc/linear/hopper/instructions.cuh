@@ -166,9 +166,10 @@ DSOPS_DEVICE void pin(float (&sums)[Count]) {
   DSOPS_LIST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define DSOPS_LIST_112 \
   DSOPS_LIST_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define DSOPS_LIST_128                                                                           \
-  DSOPS_LIST_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%" \
-                 "127"
+#define DSOPS_LIST_128                                                            \
+  DSOPS_LIST_112                                                                  \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%" \
+  "127"
 #define DSOPS_PRODUCT(T, types, n, sums, a_and_b)                                               \
   DSOPS_DEVICE void start_product(T, float (&d)[sums], const u32(&a)[4], u64 b) {               \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" DSOPS_LIST_##sums \

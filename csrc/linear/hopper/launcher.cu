@@ -57,11 +57,8 @@ static TensorMap tensor_map(const Element* data, i64 rows, i64 columns, i64 pitc
   const CUresult error =
       driver_encoder()(reinterpret_cast<CUtensorMap*>(&map), type, 2, const_cast<Element*>(data),
                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                       
-#if defined(TUNING)
-std::getenv("H_P") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B :
-#endif
-CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (error) throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(error));
   return map;
 }
@@ -74,30 +71,36 @@ static void launch_shape(const Linear<T>& op, const Problem& problem, const Tili
   const i64 x_pitch = op.rows > 1 ? op.x.strides.pitch : layout.width;
   // The driver needs a context on this thread, which autograd's threads may not have yet.
   check(cudaSetDevice(call.device));
-  Product<T> product{
-      tensor_map(op.x.data, op.rows, layout.width, x_pitch, S::kRows, kBoxColumns),
-      tensor_map(op.data, layout.rows, bytes, bytes, kHalfFeatures, S::kFeatureBytes),
-      op.scale,
-      op.offset,
-      op.bias,
-      op.y,
-      op.experts,
-      int(op.rows),
-      int(op.features)};
+  Product<T> product{};
+  product.x = tensor_map(op.x.data, op.rows, layout.width, x_pitch, S::kRows, kBoxColumns);
+  for (int half = 0; half < 2; ++half) {
+    const Weight weight = op.weight(half == 1 && op.is_gated());
+    product.codes[half] =
+        tensor_map(weight.data, layout.rows, bytes, bytes, kHalfFeatures, S::kFeatureBytes);
+    product.scale[half] = weight.scale;
+    product.offset[half] = weight.offset;
+  }
+  product.bias = op.bias;
+  product.y = op.y;
+  product.experts = op.experts;
+  product.activation = op.activation;
+  product.rows = int(op.rows);
+  product.features = int(op.features);
   product.groups = int(layout.groups_per_row);
   product.to_group = u32(ceil_div(1ll << 31, layout.group_size / kBlockColumns));
   product.chunk_rows = int(chunk_rows(problem, S::kRows));
   product.chunks = int(ceil_div(op.rows, product.chunk_rows));
   product.feature_tiles = int(feature_tiles(problem, tiling));
   product.steps = int(steps(problem, tiling));
-  product.is_folded = tiling.is_folded;
+  product.second_half = tiling.second_half;
 
   const i64 tiles = i64(product.chunks) * product.feature_tiles;
   const i64 multiprocessors = attribute(cudaDevAttrMultiProcessorCount, call);
-  const i64 blocks = tiling.parts() > 1 ? tiles * tiling.cluster_size : lesser(tiles, multiprocessors);
+  const i64 blocks =
+      tiling.parts() > 1 ? tiles * tiling.cluster_size : lesser(tiles, multiprocessors);
   gpu::launch(hopper_linear_kernel<T, S>,
-              {blocks, dim3(kThreads), tiling.cluster_size, S::kStages * (S::kStageBytes + 16)}, product,
-              call);
+              {blocks, dim3(kThreads), tiling.cluster_size, S::kStages * (S::kStageBytes + 16)},
+              product, call);
 }
 
 template <class T, Format Q, int Index = 0>
@@ -120,27 +123,20 @@ static bool suits(const Linear<T>& op) {
       !op.x.strides.jumps && (op.rows == 1 || op.x.strides.pitch >= layout.width);
   const bool can_store_pairs = op.features % 2 == 0 && u64(op.y) % 4 == 0;
   return has_whole_blocks && fits_32_bits && has_plain_rows && can_store_pairs &&
-         gpu::whole_chunks(layout.width, op.x, op.data);
+         gpu::whole_chunks(layout.width, op.x, op.data, op.up.data);
 }
 
 template <class T>
 bool try_launch(const Linear<T>& op, const Call& call) {
   if (!suits(op) || !is_wanted_on(call)) return false;
   const Format format = op.layout.floating ? kFp8 : op.layout.bits == 8 ? kInt8 : kInt4;
-  const Problem problem{format, op.rows, op.features, op.layout.width, op.experts};
-  Tiling tiling = best_tiling(problem, [&](int cluster_size) {
+  const Problem problem{format, op.rows, op.features, op.layout.width, op.experts, op.is_gated()};
+  const Tiling tiling = best_tiling(problem, [&](int cluster_size) {
     if (cluster_size == 1) return attribute(cudaDevAttrMultiProcessorCount, call);
     // Like every shape, this one has a multiprocessor to itself, but by its registers alone.
     return gpu::teams_at_once(hopper_linear_kernel<T, Shape<kInt4, 256>>, cluster_size, kThreads,
                               call);
   });
-#if defined(TUNING)
-  if (std::getenv("H_OFF")) return false;
-  if (std::getenv("H_ROWS")) {
-    const Tiling wanted{std::atoi(std::getenv("H_ROWS")), std::atoi(std::getenv("H_SPLIT")), !!std::getenv("H_FOLD")};
-    if (is_possible(problem, wanted)) tiling = wanted;
-  }
-#endif
   if (format == kInt4) launch_tiling<T, kInt4>(op, problem, tiling, call);
   if (format == kInt8) launch_tiling<T, kInt8>(op, problem, tiling, call);
   if (format == kFp8) launch_tiling<T, kFp8>(op, problem, tiling, call);

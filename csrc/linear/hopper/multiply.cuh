@@ -7,36 +7,41 @@
 
 namespace dsops::hopper {
 
-// Of a warp's 16 features, a quad takes two neighbours, so that it can store pairs.
-DSOPS_DEVICE int own_feature() { return threadIdx.x / 4 * 2; }
+// A quad multiplies two of the stage's 128 rows of codes. They are neighbouring features, so that
+// it can store pairs, or else one feature's gate and up.
+DSOPS_DEVICE int own_quad() { return threadIdx.x / 4; }
 
-// For each eight rows, a lane has four sums: two rows of its first feature, then of its second.
+DSOPS_DEVICE int row_of_codes(int which, bool is_gated) {
+  return is_gated ? which * kHalfFeatures + own_quad() : 2 * own_quad() + which;
+}
+
+// For each eight rows, a lane has four sums: two rows with its first weight, then with its second.
 template <class S>
 using Sums = float[S::kRows / 2];
 
-// What a lane reads from a stage for a block of 32 columns, for its two features.
+// What a lane reads from a stage for a block of 32 columns, for its two weights.
 template <class S>
 struct Block {
   static constexpr int kPieces =
       8 / kPerWord<S::kFormat>;  // of 16 bytes; so the words of 8 columns
   struct alignas(8) Factors {
-    u32 of_feature[2];
+    u32 of_weight[2];
   } factors;
   Words codes[2][kPieces];
 
-  DSOPS_DEVICE void read(const u8* stage, int block) {
+  DSOPS_DEVICE void read(const u8* stage, int block, bool is_gated) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int weight = 0; weight < 2; ++weight) {
       // The copy has swizzled the pieces, so that eight rows lie in different banks.
-      const u32 start = (own_feature() + half) * S::kFeatureBytes;
+      const u32 start = row_of_codes(weight, is_gated) * S::kFeatureBytes;
       const u32 swizzled = start | (start >> 3 & (S::kFeatureBytes - 16));
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
         const u32 at = swizzled ^ 16 * (block * kPieces + piece);
-        codes[half][piece] = *reinterpret_cast<const Words*>(stage + S::kCodesAt + at);
+        codes[weight][piece] = *reinterpret_cast<const Words*>(stage + S::kCodesAt + at);
       }
     }
-    const int word = block * S::kFactorPitch + own_feature();
+    const int word = block * S::kFactorPitch + 2 * own_quad();
     factors = *reinterpret_cast<const Factors*>(stage + S::kFactorsAt + 4 * word);
   }
 
@@ -46,8 +51,8 @@ struct Block {
                            u32 (&weights)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int half = i % 2, word = (2 * which + i / 2) * kPieces;
-      weights[i] = decoder(codes[half][word / 4].word + word % 4, factors.of_feature[half]);
+      const int weight = i % 2, word = (2 * which + i / 2) * kPieces;
+      weights[i] = decoder(codes[weight][word / 4].word + word % 4, factors.of_weight[weight]);
     }
   }
 };
@@ -55,13 +60,14 @@ struct Block {
 // A step is two batches of products. Each batch is read while the one before it is being
 // multiplied.
 template <class T, class S>
-DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, Sums<S>& sums) {
+DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, bool is_gated, Sums<S>& sums) {
   constexpr int kBatchBlocks = S::kBlocks / 2, kBatchProducts = 2 * kBatchBlocks;
   const Decoder<T, S::kFormat> decoder;
   Block<S> blocks[kBatchBlocks];
   const auto read_batch = [&](int batch) {
 #pragma unroll
-    for (int i = 0; i < kBatchBlocks; ++i) blocks[i].read(ring.stage(), batch * kBatchBlocks + i);
+    for (int i = 0; i < kBatchBlocks; ++i)
+      blocks[i].read(ring.stage(), batch * kBatchBlocks + i, is_gated);
   };
   ring.wait_until_full();
   read_batch(0);
@@ -95,18 +101,20 @@ DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, Sums<S>& sums) {
 }
 
 // Writes a lane's part of a tile, four sums at a time.
-template <class T>
+template <class T, class S>
 struct Writer {
+  const Product<T>& op;
   T* y;
-  i64 pitch;
   int rows;  // how many exist, from the lane's first on
   float bias[2] = {};
   bool has_expert;
 
   DSOPS_DEVICE Writer(const Product<T>& op, const Tile& tile)
-      : pitch(op.features), has_expert(tile.has_expert) {
-    const int row = threadIdx.x % 4 * 2, feature = tile.first_feature + (own_feature() & (op.tile_features() - 1));
-    y = op.y + (tile.first_row + row) * pitch + feature;
+      : op(op), has_expert(tile.has_expert) {
+    const int row = threadIdx.x % 4 * 2;
+    const int feature =
+        tile.first_feature + (row_of_codes(0, is_gated<S>(op)) & (op.tile_features() - 1));
+    y = op.y + i64(tile.first_row + row) * op.features + feature;
     rows = feature < op.features ? tile.rows - row : 0;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -118,39 +126,47 @@ struct Writer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * eighth + i;
-      const u32 pair = gpu::pack<T>({{sums[i] + bias[0], sums[2 + i] + bias[1]}}).word[0];
-      if (row < rows) *reinterpret_cast<u32*>(y + row * pitch) = has_expert ? pair : 0;
+      T* const at = y + i64(row) * op.features;
+      if (is_gated<S>(op)) {
+        if (row < rows) gpu::store_one(at, gated(op.activation, sums[i], sums[2 + i]));
+      } else {
+        const u32 pair = gpu::pack<T>({{sums[i] + bias[0], sums[2 + i] + bias[1]}}).word[0];
+        if (row < rows) *reinterpret_cast<u32*>(at) = has_expert ? pair : 0;
+      }
     }
   }
 };
 
-// Where the width was split, over a cluster or a folded tile's halves, each part leaves its sums in
+// Where the width was split, over a cluster or a tile's halves, each part leaves its sums in
 // its block's stages, and then adds and writes a share of everyone's.
 template <class T, class S>
-DSOPS_DEVICE void add_parts(const Writer<T>& write, int rows, bool is_folded, const Sums<S>& sums, u8* stages) {
+DSOPS_DEVICE void add_parts(const Writer<T, S>& write, int rows, bool halves_split,
+                            const Sums<S>& sums, u8* stages) {
   Words* const all = reinterpret_cast<Words*>(stages);
   sync_first_threads<kMultiplyingThreads>();  // all have finished with the stages
 #pragma unroll
   for (int eighth = 0; eighth < S::kRows / 8; ++eighth) {
     const float* const four = sums + 4 * eighth;
-    all[eighth * kMultiplyingThreads + threadIdx.x] = {to_bits(four[0]), to_bits(four[1]), to_bits(four[2]), to_bits(four[3])};
+    all[eighth * kMultiplyingThreads + threadIdx.x] = {to_bits(four[0]), to_bits(four[1]),
+                                                       to_bits(four[2]), to_bits(four[3])};
   }
   sync_cluster();
 
   constexpr int kHalfThreads = kMultiplyingThreads / 2;
-  const int parts = vendor::cluster_size() << is_folded;
-  const int own_half = is_folded ? threadIdx.x / kHalfThreads : 0;
-  const int own_part = (vendor::cluster_rank() << is_folded) + own_half;
+  const int parts = vendor::cluster_size() << halves_split;
+  const int own_half = halves_split ? threadIdx.x / kHalfThreads : 0;
+  const int own_part = (vendor::cluster_rank() << halves_split) + own_half;
   const int thread = threadIdx.x - own_half * kHalfThreads;
   const auto load = [&](int eighth, int part) {
-    const int half = is_folded ? part % 2 : 0;
+    const int half = halves_split ? part % 2 : 0;
     const Words* const there = all + eighth * kMultiplyingThreads + half * kHalfThreads + thread;
-    return load_from_block(vendor::shared_address(there), part >> is_folded);
+    return load_from_block(vendor::shared_address(there), part >> halves_split);
   };
   // Another block's memory is slow to answer, so several eighths are asked for at once.
   constexpr int kAtOnce = S::kRows >= 64 ? 4 : 1;
 #pragma unroll 1
-  for (int first = (own_part + thread / vendor::kWarp) % parts; 8 * first < rows; first += kAtOnce * parts) {
+  for (int first = (own_part + thread / vendor::kWarp) % parts; 8 * first < rows;
+       first += kAtOnce * parts) {
     Words loaded[kAtOnce][kMostParts] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce * kMostParts; ++i) {
@@ -161,7 +177,8 @@ DSOPS_DEVICE void add_parts(const Writer<T>& write, int rows, bool is_folded, co
     for (int i = 0; i < kAtOnce; ++i) {
       float total[4] = {};
 #pragma unroll
-      for (int j = 0; j < 4 * kMostParts; ++j) total[j % 4] += from_bits(loaded[i][j / 4].word[j % 4]);
+      for (int j = 0; j < 4 * kMostParts; ++j)
+        total[j % 4] += from_bits(loaded[i][j / 4].word[j % 4]);
       write(first + i * parts, total);
     }
   }
@@ -171,16 +188,16 @@ DSOPS_DEVICE void add_parts(const Writer<T>& write, int rows, bool is_folded, co
 template <class T, class S>
 DSOPS_DEVICE void multiply_and_write(const Product<T>& op, Ring<S> ring, int warp) {
   const Steps steps(op.steps);
-  const bool is_folded = can_fold(S::kRows) && op.is_folded;
-  const int x_at = is_folded && warp >= kMultiplyingWarps / 2 ? S::kXBytes : 0;
+  const bool halves_split = has_few_rows(S::kRows) && op.second_half == kMoreColumns;
+  const int x_at = halves_split && warp >= kMultiplyingWarps / 2 ? S::kXBytes : 0;
   for_each_tile(op, [&](const Tile& tile) {
     Sums<S> sums = {};
     pin(sums);
-    multiply<T>(ring, steps.end - steps.begin, x_at, sums);
+    multiply<T>(ring, steps.end - steps.begin, x_at, is_gated<S>(op), sums);
     pin(sums);
-    const Writer<T> write(op, tile);
-    if (vendor::cluster_size() > 1 || is_folded) {
-      return add_parts<T, S>(write, tile.rows, is_folded, sums, ring.stages);
+    const Writer<T, S> write(op, tile);
+    if (vendor::cluster_size() > 1 || halves_split) {
+      return add_parts<T, S>(write, tile.rows, halves_split, sums, ring.stages);
     }
 #pragma unroll
     for (int eighth = 0; eighth < S::kRows / 8; ++eighth) write(eighth, sums + 4 * eighth);

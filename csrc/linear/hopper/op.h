@@ -10,9 +10,9 @@ constexpr int kMultiplyingThreads = kMultiplyingWarps * vendor::kWarp;
 constexpr int kThreads = kMultiplyingThreads + (1 + kScaleWarps) * vendor::kWarp;
 constexpr int kTileFeatures = 16 * kMultiplyingWarps;
 constexpr int kHalfFeatures = kTileFeatures / 2;  // those of the four warps of one wgmma
-constexpr int kBlockColumns = 32;  // these always lie in one group
-constexpr int kBoxColumns = 64;    // of x: 128 bytes, which wgmma can swizzle
-constexpr int kMostParts = 8;  // that a tile's width is split into
+constexpr int kBlockColumns = 32;                 // these always lie in one group
+constexpr int kBoxColumns = 64;                   // of x: 128 bytes, which wgmma can swizzle
+constexpr int kMostParts = 8;                     // that a tile's width is split into
 constexpr int kSharedBytes = 227 * 1024, kMostStages = 8;
 
 // The columns of a step. Longer steps have fewer barriers, but a stage must stay small.
@@ -21,9 +21,16 @@ DSOPS_FN constexpr int step_columns(Format format, int tile_rows) {
   return tile_rows <= 32 && format == kInt4 ? 256 : 128;
 }
 
-// A folded tile has half the features, and its two halves take turns at the steps' columns. That
-// makes twice as many tiles of a small layer. A stage then holds x for each half.
-DSOPS_FN constexpr bool can_fold(int tile_rows) { return tile_rows <= 64; }
+// What the second half of a tile is. Only tiles of few rows have the last two kinds.
+enum SecondHalf {
+  kMoreFeatures,
+  // The same features, in every other step's columns. That makes twice as many tiles of a small
+  // layer. A stage then holds x for each half.
+  kMoreColumns,
+  kUpWeight,  // the same features of a gated product's second weight
+};
+
+DSOPS_FN constexpr bool has_few_rows(int tile_rows) { return tile_rows <= 64; }
 
 // A tile of y has Rows rows. A stage holds what one step along the width needs.
 template <Format Q, int Rows>
@@ -35,7 +42,7 @@ struct Shape {
 
   // A stage has x's boxes, the codes, and a word of factors for each block and feature.
   static constexpr int kBoxBytes = Rows * 128, kXBytes = kBoxes * kBoxBytes;
-  static constexpr int kCodesAt = can_fold(Rows) ? 2 * kXBytes : kXBytes;
+  static constexpr int kCodesAt = has_few_rows(Rows) ? 2 * kXBytes : kXBytes;
   static constexpr int kFactorsAt = kCodesAt + kTileFeatures * kFeatureBytes;
   // The padding puts a warp's stores into different banks.
   static constexpr int kFactorPitch = kTileFeatures + vendor::kWarp / kBlocks;
@@ -55,9 +62,9 @@ struct alignas(64) TensorMap {
 
 template <class T>
 struct Product {
-  TensorMap x, codes;
-  Scales scale;
-  const float* offset;
+  TensorMap x, codes[2];  // these three are for each half
+  Scales scale[2];
+  const float* offset[2];
   Table bias;
   T* y;
   Experts experts;
@@ -65,13 +72,20 @@ struct Product {
   u32 to_group;                // see group_of
   int chunk_rows;              // a tile's rows, or 1 for scattered experts
   int chunks, feature_tiles, steps;
-  bool is_folded;
+  SecondHalf second_half;
+  int activation;
 
-  DSOPS_FN int tile_features() const { return is_folded ? kHalfFeatures : kTileFeatures; }
+  DSOPS_FN int tile_features() const {
+    return second_half == kMoreFeatures ? kTileFeatures : kHalfFeatures;
+  }
 
   // Where a half of a tile starts: in its features, and in steps' columns.
-  DSOPS_FN int feature_of(int half) const { return is_folded ? 0 : half * kHalfFeatures; }
-  DSOPS_FN int step_of(int half, int step) const { return is_folded ? 2 * step + half : step; }
+  DSOPS_FN int feature_of(int half) const {
+    return second_half == kMoreFeatures ? half * kHalfFeatures : 0;
+  }
+  DSOPS_FN int step_of(int half, int step) const {
+    return second_half == kMoreColumns ? 2 * step + half : step;
+  }
 
   // Blocks past the end of a row repeat its last group, and meet zeros in x.
   DSOPS_FN u32 group_of(u32 block) const {

@@ -13,6 +13,11 @@ struct Tile {
   bool has_expert;
 };
 
+template <class S, class T>
+DSOPS_DEVICE bool is_gated(const Product<T>& op) {
+  return has_few_rows(S::kRows) && op.second_half == kUpWeight;
+}
+
 // The blocks of a cluster share out the steps of a tile.
 struct Steps {
   int begin, end;

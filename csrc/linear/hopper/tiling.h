@@ -14,14 +14,15 @@ struct Problem {
   Format format;
   i64 rows, features, width;
   Experts experts;
+  bool is_gated;
 };
 
 struct Tiling {
   int tile_rows, cluster_size;
-  bool is_folded;
+  SecondHalf second_half;
 
   // A block of a split tile takes only that one.
-  int parts() const { return is_folded ? 2 * cluster_size : cluster_size; }
+  int parts() const { return second_half == kMoreColumns ? 2 * cluster_size : cluster_size; }
 };
 
 inline i64 chunk_rows(const Problem& problem, int tile_rows) {
@@ -34,15 +35,19 @@ inline bool has_runs(const Problem& problem) {
 }
 
 inline i64 feature_tiles(const Problem& problem, const Tiling& tiling) {
-  return ceil_div(problem.features, tiling.is_folded ? kHalfFeatures : kTileFeatures);
+  return ceil_div(problem.features,
+                  tiling.second_half == kMoreFeatures ? kTileFeatures : kHalfFeatures);
 }
 
 inline i64 steps(const Problem& problem, const Tiling& tiling) {
-  return ceil_div(problem.width, step_columns(problem.format, tiling.tile_rows) << tiling.is_folded);
+  const int columns = step_columns(problem.format, tiling.tile_rows);
+  return ceil_div(problem.width, tiling.second_half == kMoreColumns ? 2 * columns : columns);
 }
 
 inline bool is_possible(const Problem& problem, const Tiling& tiling) {
-  return (!tiling.is_folded || can_fold(tiling.tile_rows)) && tiling.cluster_size <= steps(problem, tiling) &&
+  if (problem.is_gated != (tiling.second_half == kUpWeight)) return false;
+  if (tiling.second_half != kMoreFeatures && !has_few_rows(tiling.tile_rows)) return false;
+  return tiling.cluster_size <= steps(problem, tiling) &&
          tiling.parts() <= (has_runs(problem) ? 1 : kMostParts);
 }
 
@@ -52,7 +57,8 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
   const i64 chunks = ceil_div(problem.rows, chunk_rows(problem, rows));
   const double runs_in_chunk = has_runs(problem) ? 1 + double(problem.experts.count) / chunks : 1;
   const i64 waves = ceil_div(chunks * feature_tiles(problem, tiling), at_once);
-  const i64 own_columns = ceil_div(steps(problem, tiling), tiling.cluster_size) * step_columns(problem.format, rows);
+  const i64 own_columns =
+      ceil_div(steps(problem, tiling), tiling.cluster_size) * step_columns(problem.format, rows);
 
   // Decoding hardly overlaps the products, so their times add.
   const double each_column = 0.0027 + 0.000028 * rows;
@@ -70,8 +76,8 @@ Tiling best_tiling(const Problem& problem, ClustersAtOnce clusters_at_once) {
   for (int cluster_size = 1; cluster_size <= kMostParts; ++cluster_size) {
     const int at_once = clusters_at_once(cluster_size);
     for (const int tile_rows : kTileRows) {
-      for (const bool is_folded : {false, true}) {
-        const Tiling tiling{tile_rows, cluster_size, is_folded};
+      for (const SecondHalf second_half : {kMoreFeatures, kMoreColumns, kUpWeight}) {
+        const Tiling tiling{tile_rows, cluster_size, second_half};
         if (at_once == 0 || !is_possible(problem, tiling)) continue;
         const double time = estimated_time(problem, tiling, at_once);
         if (time < least_time) best = tiling, least_time = time;

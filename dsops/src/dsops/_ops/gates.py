@@ -21,6 +21,7 @@ class Gate(NamedTuple):
     backward_and_forward: Callable[[Tensor, Tensor, Tensor], Any]
     # (x, gate_weight, up_weight) -> y, in one launch and with no gradient
     with_projections: Callable[[Tensor, Tensor, Tensor], Tensor]
+    activation: int  # as the kernels know it
 
 
 def _define_backward_and_forward(name: str, *options: Option) -> Callable[..., Any]:
@@ -58,15 +59,18 @@ GATES = {
         forward=swiglu,
         backward_and_forward=_swiglu_again_op,
         with_projections=lambda x, gate, up: _gated_linear_op(x, gate, up, _SILU),
+        activation=_SILU,
     ),
     "geglu, tanh": Gate(
         forward=geglu,
         backward_and_forward=lambda gate, up, dy: _geglu_again_op(gate, up, dy, False),
         with_projections=lambda x, gate, up: _gated_linear_op(x, gate, up, _GELU_TANH),
+        activation=_GELU_TANH,
     ),
     "geglu, exact": Gate(
         forward=functools.partial(geglu, approximate="none"),
         backward_and_forward=lambda gate, up, dy: _geglu_again_op(gate, up, dy, True),
         with_projections=lambda x, gate, up: _gated_linear_op(x, gate, up, _GELU_EXACT),
+        activation=_GELU_EXACT,
     ),
 }

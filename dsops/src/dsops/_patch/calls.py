@@ -13,6 +13,7 @@ from torch.nn.modules import module as module_source
 
 from dsops._core.launch import DTYPES
 from dsops._core.modules import has_hooks
+from dsops._quant.layer import QuantizedLinear
 
 # Keywords that transformers hands from a model's call to each layer and to the loss.
 COMMON_KEYWORDS = frozenset(
@@ -44,6 +45,7 @@ def _if_defined_in(python_module: ModuleType, function: Any) -> Any:
 _MODULE_CALL = _if_defined_in(module_source, Module.__call__)
 _MODULE_CALL_IMPL = _if_defined_in(module_source, Module._call_impl)
 _LINEAR_FORWARD = _if_defined_in(linear_source, Linear.forward)
+_QUANTIZED_FORWARD = QuantizedLinear.forward
 _FUNCTIONAL_LINEAR = torch._C._nn.linear
 
 
@@ -78,6 +80,16 @@ def plain_linear_parameters(layer: Any) -> dict[str, Any] | None:
     if "weight" not in parameters or "bias" not in parameters:
         return None
     return parameters
+
+
+def is_plain_quantized_linear(layer: Any) -> bool:
+    """Whether calling the layer does nothing but dsops's product. Calibration observes layers."""
+    return (
+        type(layer) is QuantizedLinear
+        and QuantizedLinear.forward is _QUANTIZED_FORWARD
+        and only_runs_forward(layer)
+        and not layer._observers
+    )
 
 
 def kernels_accept(x: Any) -> bool:

@@ -15,10 +15,12 @@ from dsops._core import autocast, modes
 from dsops._core.launch import DTYPES
 from dsops._ops.gates import GATES
 from dsops._patch import dependencies, probe
-from dsops._patch.calls import kernels_accept, plain_linear_parameters
+from dsops._patch.calls import is_plain_quantized_linear, kernels_accept, plain_linear_parameters
 from dsops._patch.guard import Guard
 from dsops._patch.swap import Methods, Replacement
 from dsops._patch.verify import verify_module
+from dsops._quant import gated_linear
+from dsops._quant.tensor import QuantizedTensor
 
 _PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"))
 _MAX_DECODING_ROWS = 2
@@ -114,6 +116,21 @@ def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | N
     return gate, up
 
 
+def _quantized_weights(x: Tensor, projections: list[Any]) -> Sequence[QuantizedTensor] | None:
+    """The same for quantized layers, if one launch can multiply by both."""
+    if not x.is_cuda or modes.is_compiling() or autocast.is_enabled_for(x):
+        return None
+    weights = []
+    for layer in projections[:-1]:
+        if not is_plain_quantized_linear(layer) or layer.bias is not None:
+            return None
+        weights.append(layer.quantized_weight())
+    if len(weights) == 1:
+        features = weights[0].shape[0] // 2
+        weights = [weights[0][:features], weights[0][features:]]
+    return weights if gated_linear.is_fast(x, *weights) else None
+
+
 def _project(layer: Any, x: Tensor) -> Any:
     """Decoding waits for the host, and a module's call takes a fifth of a small product's time."""
     if parameters := plain_linear_parameters(layer):
@@ -152,6 +169,10 @@ def _make_methods(
                 return _MemorySavingMLP.apply(gate_name, *inputs)
         elif weights := _decoding_weights(x, projections):
             hidden = GATES[gate_name].with_projections(x, *weights)
+            return _project(projections[-1], hidden)
+        elif quantized := _quantized_weights(x, projections):
+            gate, up = quantized
+            hidden = gated_linear.gated_linear(x, gate, up, GATES[gate_name].activation)
             return _project(projections[-1], hidden)
         return _run_layers(apply_gate, projections, x)
 

@@ -44,7 +44,7 @@ def _routed_forward(
     if order is not None:
         y = torch.empty_like(y).index_copy(0, order, y)
     y = y.view(tokens, top_k, y.shape[-1])
-    return (y * shares[..., None]).sum(1).to(x.dtype)
+    return torch.bmm(shares[:, None].to(y.dtype), y)[:, 0].to(x.dtype)
 
 
 def _sorted_forward(product: _Product, x: Tensor, sizes: Sequence[int]) -> Tensor:

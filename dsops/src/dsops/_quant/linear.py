@@ -57,11 +57,14 @@ def can_use_tensor_cores(call: Call, features: int) -> bool:
     )
 
 
-def _can_use_hopper_kernel(call: Call, features: int) -> bool:
+def can_use_hopper_kernel(x: Tensor, features: int, group_size: int) -> bool:
+    width = x.shape[-1]
     return (
-        install.uses_hopper_kernels(call.x.get_device())
-        and call.width % 32 == 0
-        and min(call.group_size, call.width) % 32 == 0
+        x.is_cuda
+        and x.dtype != torch.float32
+        and install.uses_hopper_kernels(x.get_device())
+        and width % 32 == 0
+        and min(group_size, width) % 32 == 0
         and features % 2 == 0
     )
 
@@ -69,9 +72,9 @@ def _can_use_hopper_kernel(call: Call, features: int) -> bool:
 def _max_rows_for_kernel(call: Call) -> int:
     """The kernel decodes the weight again for every few rows. Past this many, once is cheaper."""
     features = call.data.shape[0]
-    if not can_use_tensor_cores(call, features):
-        return 4
-    return _MAX_ROWS_ON_HOPPER if _can_use_hopper_kernel(call, features) else 128
+    if can_use_hopper_kernel(call.x, features, call.group_size):
+        return _MAX_ROWS_ON_HOPPER
+    return 128 if can_use_tensor_cores(call, features) else 4
 
 
 def _features_per_chunk(x: Tensor, width: int) -> int:

@@ -13,6 +13,7 @@ from dsops._ops.gates import GATES
 from dsops._ops.rotary import rotate_each
 from dsops._quant import reference as quant_reference
 from dsops._quant.expert_linear import expert_linear
+from dsops._quant.gated_linear import gated_linear
 from dsops._quant.tensor import FORMATS
 from dsops._selftest.compare import (
     TOLERANCE,
@@ -99,6 +100,16 @@ def check_projections(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> None
         assert_within(0, kernels.with_projections(x, gate_weight, up_weight), exact, limit)
 
 
+def check_quantized_projections(
+    x: Tensor, gate: dsops.QuantizedTensor, up: dsops.QuantizedTensor
+) -> None:
+    exact_gate, exact_up = (quant_reference.linear(x.double(), q).float() for q in (gate, up))
+    for kernels in GATES.values():
+        exact = kernels.forward(exact_gate, exact_up).double()
+        limit = TOLERANCE[x.dtype] * exact.abs().amax(-1, keepdim=True)
+        assert_within(0, gated_linear(x, gate, up, kernels.activation), exact, limit)
+
+
 def _check_rotary_per_column(q: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     """The tables are not among the arguments, because they have no gradient in this form."""
 
@@ -147,4 +158,5 @@ def checks(width: int, dtype: torch.dtype, device: str) -> Iterator[Check]:
     experts = torch.tensor([2, 2, 0, 3, 1, 1, 1, -1, 0, 0], device=device)
     stack = rand(3, features, width, deviation=width**-0.5)
     q = dsops.quantize(stack, "int4", 32, search=True, scale_dtype=torch.bfloat16)
+    yield "gates, with quantized projections", partial(check_quantized_projections, x, q[0], q[1])
     yield "expert_linear", partial(check_expert_linear, x.flatten(0, 1), q, experts)
