@@ -68,6 +68,13 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
   return 2.5 * starts + waves * runs_in_chunk * (own_columns * each_column + writing + adding);
 }
 
+// It starts about 2 us sooner. That decides for a few rows of a small layer, if the layer has
+// enough features to fill the GPU with its blocks.
+inline bool is_portable_kernel_faster(const Problem& problem) {
+  const bool is_small = problem.rows <= 8 && problem.features * problem.width <= 1 << 25;
+  return is_small && problem.features >= 3072 && !problem.experts.of_row && !problem.is_gated;
+}
+
 // Calls clusters_at_once(size).
 template <class ClustersAtOnce>
 Tiling best_tiling(const Problem& problem, ClustersAtOnce clusters_at_once) {
