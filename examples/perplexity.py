@@ -18,10 +18,8 @@ import dsops
 SCHEMES: dict[str, dict[str, Any]] = {
     "int8": {"format": "int8"},
     "fp8": {"format": "fp8"},
+    "int4, rounded to nearest": {"search": False},
     "int4": {},
-    "int4, search": {"search": True},
-    "int4, group 32, asymmetric": {"group_size": 32, "symmetric": False},
-    "int4, group 32, asymmetric, search": {"group_size": 32, "symmetric": False, "search": True},
 }
 
 

@@ -50,5 +50,6 @@ dependencies:
   - shellcheck
   - uv
   - pip:
+      - compressed-tensors >=0.21
       - iced-x86
       - import-linter >=2.6

@@ -278,3 +278,19 @@ def test_a_classifier_that_an_earlier_release_saved_with_a_quantized_head(family
     fresh = quantized(AutoModelForSequenceClassification.from_config(config))
     safetensors.torch.load_model(fresh, path)
     assert_same([output(fresh)], [torch.tensor(stored["logits"])], tolerance=1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_model_that_an_earlier_release_quantized_with_its_defaults(family):
+    """Those were groups of 128 and fp32 scales, with quantized routers and wide experts."""
+    path = Path(__file__).parents[1] / "ops/data" / f"{family}_9724d9b.safetensors"
+    sizes = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2}
+    wide = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    if any(name.endswith("experts.down_proj") for name in wide.state_dict()):
+        pytest.skip("this transformers has other names for Granite's experts")
+    fresh = quantized(wide)
+    safetensors.torch.load_model(fresh, path)
+    expected = json.loads(safetensors.safe_open(path, "pt").metadata()["last_logits"])
+    assert_same([output(fresh)[0, -1]], [torch.tensor(expected)], tolerance=1e-5)
+    assert fresh.model.layers[0].self_attn.q_proj.group_size == 128

@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 START = """
-import itertools, sys, torch, dsops
+import itertools, re, sys, torch, dsops
 from dsops._selftest import cases, models, outputs_and_gradients
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -53,13 +53,33 @@ for width in (77, 2080):
     for label, check in models.checks(width, torch.bfloat16, "cuda"):
         print(label, width, flush=True)
         # These use cuBLAS. On Hopper, racecheck crashes in it, and initcheck misses its writes.
-        if not (sys.argv[1] in ("racecheck", "initcheck") and label.startswith("linear")):
+        if not (sys.argv[1] in ("racecheck", "initcheck") and re.search("linear|quantized", label)):
             check()
     weight = torch.randn(200, width, device="cuda").bfloat16()
     counts = (1, 3, 20, 70) if width > 77 else (1, 3)
     for format, rows in itertools.product(("int4", "int8", "fp8"), counts):
         print(format, rows, width, flush=True)
         dsops.linear(weight[:rows], dsops.quantize(weight, format)).double()
+""",
+    "quantized products": """
+from dsops._quant.expert_linear import expert_linear
+from dsops._quant.gated_linear import gated_linear
+
+def stack(count, features, width, format, symmetric):
+    weights = torch.randn(count, features, width, device="cuda").bfloat16()
+    return dsops.quantize(weights, format, 32, symmetric, search=True, scale_dtype=torch.bfloat16)
+
+for scheme in (("int4", True), ("int8", False)):
+    # Split between blocks, between a tile's halves, and several tiles to a block.
+    for rows, features, width in ((3, 202, 2336), (40, 4002, 800), (150, 130, 1056), (250, 17002, 96)):
+        print(scheme, rows, features, width, flush=True)
+        x, q = torch.randn(rows, width, device="cuda").bfloat16(), stack(2, features, width, *scheme)
+        dsops.linear(x, q[1], x.new_ones(features)).double()
+        gated_linear(x[:9], q[0], q[1], 0).double()
+    for rows in (3, 70):
+        experts = torch.randint(-1, 6, (rows,), device="cuda").sort().values
+        x = torch.randn(rows, 288, device="cuda").bfloat16()
+        expert_linear(x, stack(5, 70, 288, *scheme), experts).double()
 """,
 }
 END = 'torch.cuda.synchronize(); print("ran all cases")'

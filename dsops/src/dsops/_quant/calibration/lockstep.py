@@ -51,10 +51,19 @@ class _Forward(threading.Thread):
         self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.request: _Request | None = None  # None once it has ended
+        # Torch keeps these for each thread.
+        self.is_inferring = torch.is_inference_mode_enabled()
+        self.stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def run(self) -> None:
         try:
-            with torch.no_grad(), _KeepParameters(self.model):
+            if self.stream is not None:
+                torch.cuda.set_stream(self.stream)
+            with (
+                torch.inference_mode(self.is_inferring),
+                torch.no_grad(),
+                _KeepParameters(self.model),
+            ):
                 self.model(*self.call.args, **self.call.kwargs)
         except BaseException as error:
             self.events.put(error)
