@@ -71,9 +71,11 @@ def stack(count, features, width, format, symmetric):
 
 for scheme in (("int4", True), ("int8", False)):
     # Split between blocks, between a tile's halves, and several tiles to a block.
-    for rows, features, width in ((3, 202, 2336), (40, 4002, 800), (150, 130, 1056), (250, 17002, 96)):
+    shapes = ((3, 202, 2336), (40, 4002, 800), (150, 130, 1056), (250, 17002, 96))
+    for rows, features, width in shapes:
         print(scheme, rows, features, width, flush=True)
-        x, q = torch.randn(rows, width, device="cuda").bfloat16(), stack(2, features, width, *scheme)
+        x = torch.randn(rows, width, device="cuda").bfloat16()
+        q = stack(2, features, width, *scheme)
         dsops.linear(x, q[1], x.new_ones(features)).double()
         gated_linear(x[:9], q[0], q[1], 0).double()
     for rows in (3, 70):

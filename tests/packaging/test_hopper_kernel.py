@@ -13,8 +13,10 @@ from support import run
 KERNELS = """
 #include "linear/hopper/kernel.cuh"
 namespace dsops::hopper {
-template __global__ void hopper_linear_kernel<bf16, Shape<kInt4, 8>>(const __grid_constant__ Product<bf16>);
-template __global__ void hopper_linear_kernel<fp16, Shape<kFp8, 256>>(const __grid_constant__ Product<fp16>);
+template __global__ void hopper_linear_kernel<bf16, Shape<kInt4, 8>>(
+    const __grid_constant__ Product<bf16>);
+template __global__ void hopper_linear_kernel<fp16, Shape<kFp8, 256>>(
+    const __grid_constant__ Product<fp16>);
 }
 """
 

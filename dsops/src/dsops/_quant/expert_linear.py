@@ -98,7 +98,7 @@ def _backward(call: Call) -> Tensor:
     return _multiply_wide(call.dy, call.experts, q, is_backward=True)
 
 
-_ARGUMENTS_AFTER_THE_FIRST = (
+_ARGUMENTS_AFTER_THE_FIRST: tuple[Input | Option, ...] = (
     Input(
         "experts",
         shape=lambda call: call.first.shape[:1],

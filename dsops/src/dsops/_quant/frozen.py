@@ -77,7 +77,7 @@ def guard_requires_grad() -> None:
 
 
 def _refuse_quantized_target_parameters(tuner: Any) -> None:
-    targets = []
+    targets: list[str] = []
     for config in tuner.peft_config.values():
         targets += getattr(config, "target_parameters", None) or ()
     for module_name, module in tuner.named_modules():

@@ -34,7 +34,7 @@ def _tie_stored_parameters(model: Module, state: dict[str, Any], prefix: str) ->
 
 def _stored_layers(model: Module, state: dict[str, Any], prefix: str) -> dict[str, QuantizedModule]:
     """The quantized layers that have a weight in the state dict, by its key."""
-    layers = {}
+    layers: dict[str, QuantizedModule] = {}
     for module_name, module in model.named_modules():
         if isinstance(module, QuantizedModule):
             for name, layout in module._layouts.items():

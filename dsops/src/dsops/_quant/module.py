@@ -258,10 +258,14 @@ def holder_class(original: type, base: type, names: tuple[str, ...]) -> type:
     return holder
 
 
-copyreg.pickle(_HolderClass, lambda holder: (holder_class, holder.made_from))
+def _reduce_holder_class(holder: _HolderClass) -> Any:
+    return holder_class, holder.made_from
 
 
-def hold_quantized(module: Module, base: type[QuantizedModule], names: tuple[str, ...]) -> None:
+copyreg.pickle(_HolderClass, _reduce_holder_class)
+
+
+def hold_quantized(module: Module, base: type, names: tuple[str, ...]) -> None:
     """Drops these parameters, and makes the module ready for `set_weight` of each."""
     for name in names:
         del module._parameters[name]

@@ -129,10 +129,10 @@ def searched_values(
     groups = groups - origin
     step, zero = _search_grids(groups, lowest, symmetric, is_free)
 
-    def total(values: Tensor) -> Tensor:
+    def total(values: Tensor) -> Any:
         return (weights * values).sum(-1, keepdim=True)
 
-    def steps() -> Tensor:
+    def steps() -> Any:
         return (groups / step + zero).round().clamp(lowest, -lowest - 1) - zero
 
     if is_free:

@@ -188,7 +188,7 @@ class WeightView(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._values()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         q = self._stored()
         return f"quantized weight({list(self.shape)}, {q.format}, group_size={q.group_size})"
 

@@ -59,13 +59,12 @@ def _calls_for(model: Module, batch: Any) -> list[Arguments]:
     raise TypeError(f"calibration has a {type(batch).__name__}; {_EXPECTED}")
 
 
-def _check_tokens(model: Module, call: Arguments) -> None:
+def _check_tokens(model: Any, call: Arguments) -> None:
     """On a GPU, a token that the embedding lacks would end the process's use of CUDA."""
-    language_model = pretrained.token_model(model)
     ids = call.args[0] if call.args else call.kwargs.get("input_ids")
-    if language_model is not model or ids is None or ids.numel() == 0:
+    if pretrained.token_model(model) is not model or ids is None or ids.numel() == 0:
         return
-    vocabulary = len(language_model.get_input_embeddings().weight)
+    vocabulary = len(model.get_input_embeddings().weight)
     if ids.min() < 0 or ids.max() >= vocabulary:
         raise ValueError(
             f"calibration has tokens from {ids.min()} to {ids.max()}, and the model has "

@@ -27,8 +27,8 @@ def _feedback(covariance: Tensor) -> Tensor:
     factor, failures = torch.linalg.cholesky_ex(reversed_covariance)
     if failures.any():  # fp32 was not enough
         factor = torch.linalg.cholesky(reversed_covariance.double()).float()
-    factor = factor.flip(1, 2)
-    return factor.div_(factor.diagonal(dim1=1, dim2=2)[:, None].clone())
+    upper: Tensor = factor.flip(1, 2)
+    return upper.div_(upper.diagonal(dim1=1, dim2=2)[:, None].clone())
 
 
 def _round_in_turn(values: Tensor, scales: Tensor, feedback: Tensor, bits: int) -> Tensor:
