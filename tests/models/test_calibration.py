@@ -20,6 +20,12 @@ from dsops._quant.scheme import Scheme
 from dsops._quant.tensor import unpack_codes
 
 pytestmark = pytest.mark.usefixtures("no_grad")
+SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 
 
 @pytest.fixture
@@ -213,3 +219,23 @@ def test_an_interrupted_call_can_be_continued(monkeypatch):
         dsops.quantize_model(model, calibration=batch_of(), progress=False)
     dsops.quantize_model(model, calibration=batch_of(), progress=False)
     assert_same_weights(model, quantized(model_of("llama"), calibration=batch_of()))
+
+
+def test_hidden_states_and_router_logits_are_not_repeated_afterwards():
+    asked = {"output_hidden_states": True, "output_router_logits": True}
+    model = quantized(model_of("mixtral", num_local_experts=4, **asked))
+    output = model(torch.arange(9)[None])
+    assert (len(output.hidden_states), len(output.router_logits)) == (3, 2)
+
+
+def test_a_model_that_reads_its_vision_towers_hidden_states():
+    vision = transformers.CLIPVisionConfig(**SMALL, image_size=16, patch_size=8)
+    text = transformers.LlamaConfig(**SMALL, vocab_size=99)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=98)
+    wide = transformers.LlavaForConditionalGeneration(config).eval()
+    tokens = torch.tensor([[1, 98, 98, 98, 98, 5, 6]])
+    batch = {"input_ids": tokens, "pixel_values": torch.randn(1, 3, 16, 16)}
+    actual, expected = (
+        m(**batch).logits for m in (quantized(wide, "int8", calibration=batch), wide)
+    )
+    assert (actual - expected).norm() < 0.03 * expected.norm()

@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from dsops._quant.calibration.batches import Arguments
 from dsops._quant.weight_view import written_argument
 
+_HOOKS = frozenset(name for name in vars(Module()) if "_hooks" in name)
+
 
 class _Request(NamedTuple):
     block_name: str
@@ -87,12 +89,19 @@ class _Forward(threading.Thread):
         self.request = event
 
 
+def _copy_hooks(module: Module) -> dict[str, Any]:
+    """transformers adds hooks when a forward first asks for hidden states. On the original they
+    would be added again later, and it would then give each hidden state twice.
+    """
+    return {name: hooks.copy() for name, hooks in vars(module).items() if name in _HOOKS}
+
+
 def _copy_modules(module: Module, copies: dict[int, Module]) -> Module:
     """`copies` gets each one under the id of its original."""
     if id(module) not in copies:
         twin = copies[id(module)] = object.__new__(type(module))
         state = vars(twin)
-        state.update(vars(module), training=False)
+        state.update(vars(module), **_copy_hooks(module), training=False)
         state.pop("_compiled_call_impl", None)  # which would call the original
         state["_parameters"], state["_buffers"] = dict(module._parameters), dict(module._buffers)
         state["_modules"] = {
@@ -146,7 +155,7 @@ def run(
             results = run_block(name, list(waiting.values()))
             if name in unvisited:  # the copy takes the block's new weights, and frees the old
                 stop, now = unvisited.pop(name), _copy_modules(get_block(name), {})
-                stop.__class__, stop.__dict__ = type(now), vars(now)
+                stop.__class__, stop.__dict__ = type(now), vars(now) | _copy_hooks(stop)
             if not unvisited:
                 break
             for forward, result in zip(waiting, results, strict=True):
