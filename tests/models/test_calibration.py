@@ -127,7 +127,12 @@ def test_a_model_whose_forward_another_library_has_wrapped():
 def test_an_encoder_and_a_decoder(capsys):
     config = transformers.T5Config(vocab_size=99, d_model=64, d_ff=64, num_layers=1, num_heads=2)
     ids = torch.randint(99, (2, 9))
-    for calibration in (None, [{"input_ids": ids, "decoder_input_ids": ids}]):
+    for calibration in (
+        None,
+        ids,
+        {"input_ids": ids},
+        {"input_ids": ids, "decoder_input_ids": ids},
+    ):
         dsops.quantize_model(transformers.T5Model(config), calibration=calibration)
         assert "weights alone" not in capsys.readouterr().err
 
@@ -239,3 +244,48 @@ def test_a_model_that_reads_its_vision_towers_hidden_states():
         m(**batch).logits for m in (quantized(wide, "int8", calibration=batch), wide)
     )
     assert (actual - expected).norm() < 0.03 * expected.norm()
+
+
+def test_a_decoder_with_a_smaller_vocabulary(capsys):
+    encoder, decoder = (transformers.BertConfig(**SMALL, vocab_size=size) for size in (99, 20))
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    dsops.quantize_model(transformers.EncoderDecoderModel(config))
+    assert "weights alone" not in capsys.readouterr().err
+
+
+def test_a_model_with_two_towers(capsys):
+    text, vision = SMALL | {"vocab_size": 99}, SMALL | {"image_size": 16, "patch_size": 8}
+    wide = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    dsops.quantize_model(copy.deepcopy(wide))
+    assert "text_model.encoder.layers.*.mlp.fc1 (2): by inputs" in capsys.readouterr().err
+    batch = {"input_ids": torch.arange(9)[None], "pixel_values": torch.randn(1, 3, 16, 16)}
+    dsops.quantize_model(wide, calibration=batch)
+    assert "weights alone" not in capsys.readouterr().err
+
+
+def test_rows_of_a_data_set_are_single_sequences():
+    wide, batch = model_of("llama"), batch_of()
+    rows = [{name: tensor[row] for name, tensor in batch.items()} for row in range(3)]
+    assert_same_weights(quantized(wide, calibration=rows), quantized(wide, calibration=batch))
+
+
+def test_inputs_that_require_a_gradient():
+    wide = nn.Sequential(nn.Linear(32, 32))
+    with torch.enable_grad():
+        x = wide(torch.randn(9, 32))
+    assert_same_weights(quantized(wide, calibration=x), quantized(wide, calibration=x.detach()))
+
+
+def test_autocast_also_applies_between_the_blocks(device):
+    wide = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))).to(device)
+    x = torch.randn(9, 32, device=device)
+    with torch.autocast(device):
+        model = quantized(wide, "int8", calibration=x, skip=["1"])
+    assert error(model, wide, x) < 0.02
+
+
+def test_a_compiled_model():
+    wide = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    model, x = copy.deepcopy(wide), torch.randn(9, 32)
+    dsops.quantize_model(torch.compile(model, backend="eager"), calibration=x, progress=False)
+    assert_same_weights(model, quantized(wide, calibration=x))

@@ -37,9 +37,19 @@ def outermost_model(module: Module) -> Module:
     return max(enclosing, key=lambda model: len(list(model.modules())), default=module)
 
 
+def _takes_tokens(model: Any) -> bool:
+    if model.main_input_name != "input_ids":
+        return False
+    try:
+        model.get_input_embeddings()
+    except NotImplementedError:  # it joins several models, as CLIP does
+        return False
+    return True
+
+
 def token_model(module: Module) -> Any:
     """The outermost transformers model in this module that takes tokens, or None."""
-    return next((m for m in models_in(module) if m.main_input_name == "input_ids"), None)
+    return next(filter(_takes_tokens, models_in(module)), None)
 
 
 def forward_options(module: Module) -> dict[str, Any]:
@@ -51,6 +61,14 @@ def forward_options(module: Module) -> dict[str, Any]:
     passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     has_cache = "use_cache" in inspect.signature(models[0].forward).parameters
     return {"use_cache": False} if "use_cache" in parameters or (passes_on and has_cache) else {}
+
+
+def decoder_tokens(model: Any, ids: Any) -> Any:
+    """An encoder's tokens, brought into its decoder's vocabulary, which may be smaller."""
+    for module in model.get_decoder().modules():
+        if isinstance(module, torch.nn.Embedding):
+            return ids % module.num_embeddings
+    return ids
 
 
 def random_inputs(model: Any, count: int = 4, length: int = 128) -> dict[str, Any]:
@@ -78,7 +96,7 @@ def random_inputs(model: Any, count: int = 4, length: int = 128) -> dict[str, An
         ids[:, 0] = first_token
     inputs = {"input_ids": ids, **forward_options(model)}
     if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = ids
+        inputs["decoder_input_ids"] = decoder_tokens(model, ids)
     return inputs
 
 

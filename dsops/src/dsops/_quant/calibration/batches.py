@@ -1,5 +1,6 @@
 """Turns what a user passes as `calibration` into calls of the model."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,7 +25,9 @@ def moved(value: Any, device: Any) -> Any:
         return Arguments(moved(value.args, device), kwargs)
     if type(value) in (tuple, list):
         return type(value)(moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return (value.detach() if value.requires_grad else value).to(device)  # so it can be copied
 
 
 def _without_padding(batch: dict[str, Any]) -> list[dict[str, Any]]:
@@ -37,6 +40,28 @@ def _without_padding(batch: dict[str, Any]) -> list[dict[str, Any]]:
         for row, is_real in enumerate(mask.bool())
         if is_real.any()
     ]
+
+
+def _as_batch(inputs: dict[str, Any]) -> dict[str, Any]:
+    """A row of a tokenized data set is one sequence."""
+    ids = inputs.get("input_ids")
+    if not isinstance(ids, Tensor) or ids.dim() != 1:
+        return inputs
+    per_token = {*_PER_TOKEN_INPUTS, "labels", "decoder_input_ids", "decoder_attention_mask"}
+    return {name: value[None] if name in per_token else value for name, value in inputs.items()}
+
+
+def _with_decoder_tokens(model: Module, call: Arguments) -> Arguments:
+    """Without them, an encoder-decoder would fail once its encoder had been quantized."""
+    language_model = pretrained.token_model(model)
+    ids = call.args[0] if call.args else call.kwargs.get("input_ids")
+    has_only_tokens = ids is not None and not ids.is_floating_point() and len(call.args) <= 2
+    takes_them = "decoder_input_ids" in inspect.signature(model.forward).parameters
+    has_them = call.kwargs.keys() & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}
+    if language_model is None or not has_only_tokens or not takes_them or has_them:
+        return call
+    tokens = pretrained.decoder_tokens(language_model, ids)
+    return Arguments(call.args, call.kwargs | {"decoder_input_ids": tokens})
 
 
 def _calls_for(model: Module, batch: Any) -> list[Arguments]:
@@ -53,6 +78,8 @@ def _calls_for(model: Module, batch: Any) -> list[Arguments]:
         inputs = dict(batch)
         if language_model is not None and not language_model.config.is_encoder_decoder:
             inputs.pop("labels", None)
+        if language_model is not None:
+            inputs = _as_batch(inputs)
         return [Arguments((), options | part) for part in _without_padding(inputs)]
     if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor):
         return [Arguments(tuple(batch), options)]
@@ -82,4 +109,4 @@ def as_calls(model: Module, calibration: Any) -> list[Arguments]:
         raise ValueError("calibration has no batches")
     for call in calls:
         _check_tokens(model, call)
-    return calls
+    return [_with_decoder_tokens(model, call) for call in calls]

@@ -7,6 +7,7 @@ result. Only one thread runs at a time.
 Some models reconfigure themselves when they run, so the threads run a copy that shares its tensors.
 """
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +17,7 @@ import torch
 from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 
+from dsops._core import autocast
 from dsops._quant.calibration.batches import Arguments
 from dsops._quant.weight_view import written_argument
 
@@ -46,6 +48,16 @@ class _KeepParameters(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _autocast_dtypes() -> dict[str, torch.dtype]:
+    """For each kind of device on which this thread has autocast on."""
+    dtypes = {}
+    for device in ("cpu", "cuda") if torch.cuda.is_initialized() else ("cpu",):
+        probe = torch.empty(0, dtype=torch.float32, device=device)
+        if autocast.is_enabled_for(probe):
+            dtypes[device] = autocast.cast_for_matmul(probe)[0].dtype
+    return dtypes
+
+
 class _Forward(threading.Thread):
     def __init__(self, model: Module, call: Arguments) -> None:
         super().__init__(daemon=True)
@@ -55,6 +67,7 @@ class _Forward(threading.Thread):
         self.request: _Request | None = None  # None once it has ended
         # Torch keeps these for each thread.
         self.is_inferring = torch.is_inference_mode_enabled()
+        self.autocast_dtypes = _autocast_dtypes()
         self.stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def run(self) -> None:
@@ -65,7 +78,10 @@ class _Forward(threading.Thread):
                 torch.inference_mode(self.is_inferring),
                 torch.no_grad(),
                 _KeepParameters(self.model),
+                contextlib.ExitStack() as stack,
             ):
+                for device, dtype in self.autocast_dtypes.items():
+                    stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
                 self.model(*self.call.args, **self.call.kwargs)
         except BaseException as error:
             self.events.put(error)
@@ -130,6 +146,8 @@ def _copy_that_stops(
     for module in twin.modules():
         if "forward" in vars(module) and not stop_ids.isdisjoint(map(id, module.modules())):
             del vars(module)["forward"]
+            if "_orig_mod" in module._modules:  # torch.compile's wrapper has no other forward
+                vars(module)["forward"] = module._modules["_orig_mod"]
     for name, block in stops.items():
         _stop_at(block, name)
     return twin, stops
