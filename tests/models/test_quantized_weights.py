@@ -151,3 +151,23 @@ def test_an_adapter_on_quantized_experts_is_refused():
     config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
     with pytest.raises(RuntimeError, match="quantized"):
         peft.get_peft_model(model, config)
+
+
+def test_quantizing_again_does_not_warn_that_the_model_stayed_wide(recwarn):
+    dsops.quantize_model(base_model(), progress=False)
+    assert not recwarn
+
+
+def test_a_model_that_was_quantized_in_inference_mode_can_train():
+    model = model_of("llama")
+    with torch.inference_mode():
+        dsops.quantize_model(model, progress=False)
+    model(**batch_of()).loss.backward()
+    assert model.model.embed_tokens.weight.grad.norm() > 0
+
+
+def test_a_parametrized_layer_does_not_keep_its_neighbours_wide():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    nn.utils.parametrizations.weight_norm(model[0])
+    dsops.quantize_model(model, progress=False)
+    assert [isinstance(layer, QuantizedLinear) for layer in model] == [False, True, True]

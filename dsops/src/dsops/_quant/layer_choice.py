@@ -106,7 +106,7 @@ def _body_layers(model: Module) -> set[Module]:
             listed_modules.update(module.children())
     layers_in_blocks: set[Module] = set()
     for block in listed_modules:
-        if block._modules:
+        if block._modules.keys() - {"parametrizations"}:  # a layer with those is still bare
             layers_in_blocks |= _layers(block)
 
     body = layers_in_blocks or (listed_modules & all_layers) or all_layers

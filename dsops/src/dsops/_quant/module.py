@@ -45,6 +45,12 @@ def stored_name(name: str, is_transposed: bool) -> str:
     return f"{name}.T" if is_transposed else name
 
 
+def _view_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A view that is made in inference mode could not be used in a backward pass."""
+    with torch.inference_mode(tensor.is_inference()):
+        return tensor.view(dtype)
+
+
 class QuantizedModule(Module):
     """Keeps each quantized weight NAME in the buffers NAME_codes, NAME_scale and NAME_offset.
 
@@ -66,6 +72,9 @@ class QuantizedModule(Module):
     _was_rewritten = False
 
     def set_weight(self, name: str, q: QuantizedTensor, is_transposed: bool = False) -> None:
+        if q.data.is_inference() or q.scale.is_inference():  # a backward pass could not use them
+            with torch.inference_mode(False):
+                q = q.clone()
         layout = Layout(q.format, q.group_size, q.shape, is_transposed)
         self._layouts = {**self._layouts, name: layout}
         offset = None if q.offset is None else q.offset.contiguous()
@@ -161,12 +170,13 @@ class QuantizedModule(Module):
         keys = [f"{name}_{part}" for name in self._layouts for part in ("scale", "offset")]
         dtypes = {key: buffers[key].dtype for key in keys if buffers[key] is not None}
         for key, dtype in dtypes.items():
-            buffers[key] = buffers[key].view(torch.int32 if dtype == torch.float32 else torch.int16)
+            integers = torch.int32 if dtype == torch.float32 else torch.int16
+            buffers[key] = _view_as(buffers[key], integers)
         try:
             return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
             for key, dtype in dtypes.items():
-                buffers[key] = buffers[key].view(dtype)
+                buffers[key] = _view_as(buffers[key], dtype)
 
     def _flat_weight(self, name: str, prefix: str) -> dict[str, Tensor]:
         key = prefix + stored_name(name, self._layouts[name].is_transposed)

@@ -9,11 +9,22 @@ from torch.nn import Module
 
 from dsops._core.modules import name_pattern
 from dsops._quant.layer_choice import ADAPTER, SKIPPED, TRAINABLE, Choice
+from dsops._quant.module import QuantizedModule
 from dsops._quant.scheme import Scheme
 
 
 def size_of(model: Module) -> int:
     return sum(t.numel() * t.element_size() for t in (*model.parameters(), *model.buffers()))
+
+
+def _size_if_wide(model: Module) -> int:
+    size = size_of(model)
+    for module in model.modules():
+        for name in module._layouts if isinstance(module, QuantizedModule) else ():
+            q = module.quantized_weight(name)
+            size += q.shape.numel() * getattr(module, name).element_size()
+            size -= sum(part.numel() * part.element_size() for part in q._parts().values())
+    return size
 
 
 def _size_text(size: int) -> str:
@@ -55,19 +66,19 @@ def describe(
     return "\n".join(lines)
 
 
-def warning_if_mostly_wide(model: Module, choice: Choice, size_before: int) -> str | None:
-    """What the user asked to leave does not count."""
+def warning_if_mostly_wide(model: Module, choice: Choice) -> str | None:
+    """What the user asked to leave does not count. Quantized weights count at their wide size."""
     by_reason: Counter[str] = Counter()
     for name, size in _wide_sizes(model, choice).items():
         if choice.reasons[name] not in (SKIPPED, TRAINABLE, ADAPTER):
             by_reason[choice.reasons[name]] += size
-    total = sum(by_reason.values())
-    if 2 * total <= size_before:
+    total, whole_size = sum(by_reason.values()), _size_if_wide(model)
+    if 2 * total <= whole_size:
         return None
     causes = "; ".join(
         f"{_size_text(size)}: {why}" for why, size in by_reason.most_common(3) if size
     )
-    return f"{total / size_before:.0%} of the model was not quantized ({causes})"
+    return f"{total / whole_size:.0%} of the model was not quantized ({causes})"
 
 
 def report(
@@ -80,5 +91,5 @@ def report(
 ) -> None:
     if progress:
         print(describe(model, choice, methods, scheme, size_before), file=sys.stderr)
-    if warning := warning_if_mostly_wide(model, choice, size_before):
+    if warning := warning_if_mostly_wide(model, choice):
         warnings.warn(warning, stacklevel=4)
