@@ -101,9 +101,10 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op, int first_row, int
       float* const to = reinterpret_cast<float*>(stage + table) + own_scales;
       const float* const from = static_cast<const float*>(entries) + (scale_index(byte) >> halves);
       vendor::start_copy(to, from);
-      if (shares_scales) return;
 #pragma unroll
-      for (int i = 1; i < 4; ++i) vendor::start_copy(to + i, from + i * (8 * op.groups >> halves));
+      for (int i = 1; i < 4; ++i) {
+        if (!shares_scales) vendor::start_copy(to + i, from + i * (8 * op.groups >> halves));
+      }
     };
     copy_words(op.stage.scale, op.scale.data, op.scale.dtype != Scales::kFp32);
     if (Q != kFp8 && !ScalesAfter && op.offset) copy_words(op.stage.offset, op.offset, 0);

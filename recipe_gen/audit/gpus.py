@@ -103,7 +103,7 @@ def worst_support(
     for gpu in gpus:
         levels = [
             Support.NONE if (id(fatbin), gpu) in broken else support(fatbin, gpu)
-            for fatbin in code_for_vendor(fatbins, gpu)
+            for fatbin in coverage.needed_on(gpu, code_for_vendor(fatbins, gpu), dispatched)
         ]
         if levels:
             yield min(levels), levels.count(min(levels))
