@@ -112,9 +112,9 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op, int first_row, int
   u32 used_byte = next_byte;
   const auto next_scales = [&](const Raw<T>* stage) {
     Raw<T> scales = stage[op.stage.scale + own_scales / 4];
+    if (op.scale.dtype == Scales::kFp32) return scales;
     const bool is_high_half = scale_index(lesser<u32>(used_byte, op.bytes - 16)) % 2;
     used_byte += step_bytes;
-    if (op.scale.dtype == Scales::kFp32) return scales;
 #pragma unroll
     for (u32& word : scales.word) {
       const u16 half = u16(is_high_half ? word >> 16 : word);

@@ -58,7 +58,7 @@ def pair_of(family, *args, **changed):
         # It does not scale its attention scores, so with random weights rounding errors explode.
         for model in models:
             for layer in model.model.layers:
-                layer.self_attn.scaling = 0.25
+                layer.self_attn.scaling = 0.1
     return models
 
 

@@ -17,7 +17,7 @@ SIZES = {
         output_embedding_size embed_dim""",
     2 * WIDTH: """intermediate_size ffn_dim n_inner d_inner dff d_ff decoder_ffn_dim encoder_ffn_dim
         ffn_hidden_size intermediate_size_mlp dim_ff feed_forward_size mamba_d_ssm
-        dense_intermediate_size""",
+        dense_intermediate_size mlp_dim""",
     64: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank
         o_lora_rank""",

@@ -204,8 +204,8 @@ def test_a_file_in_stored_version_1_still_opens():
 
 def test_a_newer_stored_version_is_refused():
     q = dsops.quantize(torch.ones(4))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-        q.__setstate__({**q.__getstate__(), "version": 2})
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+        q.__setstate__({**q.__getstate__(), "version": 3})
 
 
 @pytest.mark.parametrize(
@@ -309,6 +309,6 @@ def test_a_flat_state_dict_of_version_1_opens():
     }
     x = dsops.dequantize(dsops.unflatten_state_dict(flat)["w"])
     assert (x.tolist(), x.dtype) == ([[0.5, 1.0, -2.0]], torch.bfloat16)
-    flat["w.dsops_layout"][0] = 2
+    flat["w.dsops_layout"][0] = 3
     with pytest.raises(ValueError, match="Upgrade dsops"):
         dsops.unflatten_state_dict(flat)

@@ -19,12 +19,13 @@ DSOPS_DEVICE void show_barriers_to_copies() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// One arrival for the whole warp.
 DSOPS_DEVICE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DSOPS_DEVICE void arrive_once_for_warp(u32 barrier) {
   __syncwarp();
-  if (threadIdx.x % vendor::kWarp == 0) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-  }
+  if (threadIdx.x % vendor::kWarp == 0) arrive(barrier);
 }
 
 // After this arrival, the barrier also waits for copies of so many bytes.

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = __shfl_sync(0xffffffffu, threadIdx.x / vendor::kWarp, 0);
   if (threadIdx.x == 0) {
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {
-      init_barrier(each.is_full(), 2);  // the copies, and the factors
+      init_barrier(each.is_full(), 1 + vendor::kWarp);  // the copies, and each lane's factors
       init_barrier(each.is_free(), kMultiplyingWarps);
     }
     show_barriers_to_copies();

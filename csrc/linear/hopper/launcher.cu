@@ -130,7 +130,9 @@ template <class T>
 bool try_launch(const Linear<T>& op, const Call& call) {
   if (!suits(op) || !is_wanted_on(call)) return false;
   const Format format = op.layout.floating ? kFp8 : op.layout.bits == 8 ? kInt8 : kInt4;
-  const Problem problem{format, op.rows, op.features, op.layout.width, op.experts, op.is_gated()};
+  const bool has_long_groups = op.layout.group_size % 128 == 0 && !op.offset;
+  const Problem problem{format,     op.rows,       op.features,    op.layout.width,
+                        op.experts, op.is_gated(), has_long_groups};
   if (is_portable_kernel_faster(problem)) return false;
   const Tiling tiling = best_tiling(problem, [&](int cluster_size) {
     if (cluster_size == 1) return attribute(cudaDevAttrMultiProcessorCount, call);

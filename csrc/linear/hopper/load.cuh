@@ -150,6 +150,7 @@ DSOPS_DEVICE void fill_factors(const Product<T>& op, Ring<S> ring, int steps_to_
         each([&](u32& word, u32 bits) { word |= in_t(from_bits(bits)) << 16; });
       }
       arrive(ring.is_full());
+      __syncwarp();
     }
   });
 }

@@ -96,7 +96,7 @@ DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, bool is_gated, Su
       read_batch(0);
     }
     finish_products();
-    arrive(finished_stage);
+    arrive_once_for_warp(finished_stage);
   }
 }
 

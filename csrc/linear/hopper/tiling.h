@@ -15,6 +15,7 @@ struct Problem {
   i64 rows, features, width;
   Experts experts;
   bool is_gated;
+  bool has_long_groups;  // of a multiple of 128 columns, with no offsets
 };
 
 struct Tiling {
@@ -69,10 +70,12 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
 }
 
 // It starts about 2 us sooner. That decides for a few rows of a small layer, if the layer has
-// enough features to fill the GPU with its blocks.
+// enough features to fill the GPU with its blocks. In long int4 groups it also has less to decode,
+// as it scales the sums and not the weights.
 inline bool is_portable_kernel_faster(const Problem& problem) {
-  const bool is_small = problem.rows <= 8 && problem.features * problem.width <= 1 << 25;
-  return is_small && problem.features >= 3072 && !problem.experts.of_row && !problem.is_gated;
+  if (problem.rows > 8 || problem.experts.of_row || problem.is_gated) return false;
+  if (problem.format == kInt4 && problem.has_long_groups) return true;
+  return problem.features * problem.width <= 1 << 25 && problem.features >= 3072;
 }
 
 // Calls clusters_at_once(size).

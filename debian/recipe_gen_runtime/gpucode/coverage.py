@@ -201,13 +201,39 @@ def _is_dispatched(kernel: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(names.family(kernel), pattern) for pattern in patterns)
 
 
+def _is_for_its_own_archs(fatbin: Fatbin, dispatched: Sequence[str]) -> bool:
+    """Whether each kernel is declared so, or is named after the `a` arch that it is built for."""
+
+    def is_named_after_its_arch(kernel: str) -> bool:
+        named = names.arch(kernel)
+        archs = map(Arch.named, fatbin.targets)
+        return named is not None and all(a.suffix == "a" and a.chip == named.chip for a in archs)
+
+    return bool(fatbin.kernels) and all(
+        _is_dispatched(kernel, dispatched) or is_named_after_its_arch(kernel)
+        for kernel in fatbin.kernels
+    )
+
+
+def needed_on(target: str, fatbins: Sequence[Fatbin], dispatched: Sequence[str]) -> list[Fatbin]:
+    """Leaves out those with kernels only for other archs, if any code remains for the target."""
+    runs = [select(fatbin, target).fit is not Fit.NONE for fatbin in fatbins]
+    if not any(runs):
+        return list(fatbins)
+    return [
+        fatbin
+        for fatbin, does_run in zip(fatbins, runs)
+        if does_run or not _is_for_its_own_archs(fatbin, dispatched)
+    ]
+
+
 def gaps(
     fatbins: Sequence[Fatbin], targets: Sequence[str], dispatched: Sequence[str] = ()
 ) -> Iterator[Gap]:
     """`dispatched` has patterns for the kernels that the host launches only where they work."""
     judge = None  # slow to make, and most libraries need none
     for target in targets:
-        for fatbin in fatbins:
+        for fatbin in needed_on(target, fatbins, dispatched):
             fit, images = select(fatbin, target)
             if fit is not Fit.EXACT:
                 yield Gap(fatbin, target, fit, fatbin.kernels)
@@ -224,13 +250,8 @@ def gaps(
 
 def for_mixed_archs(fatbins: Sequence[Fatbin], all_gaps: Sequence[Gap]) -> list[Gap]:
     """The gaps that count where each file has archs of its own: only a target's best fit does."""
-    poor_fits: dict[str, list[Fit]] = {}
-    for gap in all_gaps:
-        if isinstance(gap.kind, Fit):
-            poor_fits.setdefault(gap.target, []).append(gap.kind)
-    best = {target: max(fits) for target, fits in poor_fits.items() if len(fits) == len(fatbins)}
+    targets = {gap.target for gap in all_gaps}
+    best = {target: max(select(fatbin, target).fit for fatbin in fatbins) for target in targets}
     return [
-        gap
-        for gap in all_gaps
-        if isinstance(gap.kind, KernelFault) or gap.kind is best.get(gap.target)
+        gap for gap in all_gaps if isinstance(gap.kind, KernelFault) or gap.kind is best[gap.target]
     ]

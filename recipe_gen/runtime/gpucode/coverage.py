@@ -253,7 +253,5 @@ def for_mixed_archs(fatbins: Sequence[Fatbin], all_gaps: Sequence[Gap]) -> list[
     targets = {gap.target for gap in all_gaps}
     best = {target: max(select(fatbin, target).fit for fatbin in fatbins) for target in targets}
     return [
-        gap
-        for gap in all_gaps
-        if isinstance(gap.kind, KernelFault) or gap.kind is best[gap.target]
+        gap for gap in all_gaps if isinstance(gap.kind, KernelFault) or gap.kind is best[gap.target]
     ]

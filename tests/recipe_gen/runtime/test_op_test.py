@@ -109,6 +109,23 @@ def test_an_emptied_kernel_fails_unless_it_is_dispatched(op_test, project, tmp_p
     assert op_test()[0] == 0
 
 
+def test_a_source_file_may_be_built_only_for_the_arch_of_its_kernels(op_test, project, tmp_path):
+    def build_with(kernel, *others):
+        (tmp_path / "new.cu").write_text(f"__global__ void {kernel}(int* x) {{ *x = 1; }}")
+        only_90a = "-gencode=arch=compute_90a,code=sm_90a"
+        run("nvcc", "-c", "-Xcompiler=-fPIC", only_90a, "new.cu", cwd=tmp_path)
+        build_tiny(tmp_path, TINY / "kernel.cu", tmp_path / "new.o", *others)
+
+    build_with("gemm_sm90", SM_80, SM_90, PTX_90)
+    assert op_test()[0] == 0
+    build_with("gemm_sm90", SM_90, PTX_90)
+    assert "lacks sm_80" in op_test()[1]
+    build_with("fast", SM_80, SM_90, PTX_90)
+    assert "lacks sm_80" in op_test()[1]
+    edit(project, "functions =", 'dispatched = ["fast"]\nfunctions =')
+    assert op_test()[0] == 0
+
+
 def test_nvccs_link_stub_is_neither_code_nor_a_fault(op_test, tmp_path):
     include = f"-I{sysconfig.get_path('include')}"
     link = (
