@@ -39,7 +39,7 @@ CONFIGS = {
     "gptj": {"rotary_dim": 8},  # q and k in turn, and sin before cos
     "gemma4_text": {  # q and k in turn, with a keyword
         "vocab_size_per_layer_input": 211,
-        "hidden_size_per_layer_input": 8,
+        "hidden_size_per_layer_input": 64,  # with 8, a norm amplifies a few tokens' rounding
         "global_head_dim": 16,
     },
     "gpt_oss": EXPERTS,  # an entry for each pair
@@ -58,7 +58,7 @@ def pair_of(family, *args, **changed):
         # It does not scale its attention scores, so with random weights rounding errors explode.
         for model in models:
             for layer in model.model.layers:
-                layer.self_attn.scaling = 0.1
+                layer.self_attn.scaling = 0.25
     return models
 
 

@@ -145,7 +145,7 @@ def test_a_feedstock_is_left_as_it_is_and_aarch64_is_cross_built(tmp_path):
     assert next(project.glob("files/**/libtiny.so")).read_bytes()[18] == 183  # EM_AARCH64
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_each_driver_gets_a_build_that_runs_on_its_oldest_gpu(tmp_path):
     project = shutil.copytree(TINY, tmp_path / "tiny")
     build(project, "v1", "--cuda", "none,12.9,13.0")

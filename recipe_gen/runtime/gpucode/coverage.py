@@ -217,14 +217,13 @@ def _is_for_its_own_archs(fatbin: Fatbin, dispatched: Sequence[str]) -> bool:
 
 def needed_on(target: str, fatbins: Sequence[Fatbin], dispatched: Sequence[str]) -> list[Fatbin]:
     """Leaves out those with kernels only for other archs, if any code remains for the target."""
-    runs = [select(fatbin, target).fit is not Fit.NONE for fatbin in fatbins]
-    if not any(runs):
+
+    def runs(fatbin: Fatbin) -> bool:
+        return select(fatbin, target).fit is not Fit.NONE
+
+    if not any(map(runs, fatbins)):
         return list(fatbins)
-    return [
-        fatbin
-        for fatbin, does_run in zip(fatbins, runs)
-        if does_run or not _is_for_its_own_archs(fatbin, dispatched)
-    ]
+    return [f for f in fatbins if runs(f) or not _is_for_its_own_archs(f, dispatched)]
 
 
 def gaps(

@@ -20,7 +20,9 @@ def size_of(model: Module) -> int:
 def _size_if_wide(model: Module) -> int:
     size = size_of(model)
     for module in model.modules():
-        for name in module._layouts if isinstance(module, QuantizedModule) else ():
+        if not isinstance(module, QuantizedModule):
+            continue
+        for name in module._layouts:
             q = module.quantized_weight(name)
             size += q.shape.numel() * getattr(module, name).element_size()
             size -= sum(part.numel() * part.element_size() for part in q._parts().values())
