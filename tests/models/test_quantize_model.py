@@ -102,6 +102,12 @@ def test_casts_and_copies_keep_the_scales(device):
         assert torch.equal(weight.offset.cpu(), before.offset)
 
 
+def test_a_cast_of_integers_too_keeps_the_codes():
+    layer, x = QuantizedLinear(64, 8), torch.randn(2, 64)
+    expected = layer(x)
+    assert torch.equal(layer.type(torch.float32)(x), expected)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_lora_trains_on_it_and_merges(family, device):
     outcomes = []

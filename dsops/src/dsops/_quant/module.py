@@ -45,12 +45,6 @@ def stored_name(name: str, is_transposed: bool) -> str:
     return f"{name}.T" if is_transposed else name
 
 
-def _view_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A view that is made in inference mode could not be used in a backward pass."""
-    with torch.inference_mode(tensor.is_inference()):
-        return tensor.view(dtype)
-
-
 class QuantizedModule(Module):
     """Keeps each quantized weight NAME in the buffers NAME_codes, NAME_scale and NAME_offset.
 
@@ -165,18 +159,18 @@ class QuantizedModule(Module):
                 yield frozen.WeightStandIn.for_layer(self._name_in_model, empty)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        """A cast of the model must leave the scales as they are, so they pass as integers."""
-        buffers: Any = self._buffers
-        keys = [f"{name}_{part}" for name in self._layouts for part in ("scale", "offset")]
-        dtypes = {key: buffers[key].dtype for key in keys if buffers[key] is not None}
-        for key, dtype in dtypes.items():
-            integers = torch.int32 if dtype == torch.float32 else torch.int16
-            buffers[key] = _view_as(buffers[key], integers)
-        try:
-            return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
-        finally:
-            for key, dtype in dtypes.items():
-                buffers[key] = _view_as(buffers[key], dtype)
+        """A cast of the model may move the codes and scales, but must not change them."""
+        stored = [
+            part for name in self._layouts for part in self.quantized_weight(name)._parts().values()
+        ]
+
+        def keeping_stored_dtypes(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype != tensor.dtype and any(tensor is part for part in stored):
+                return tensor.to(result.device)
+            return result
+
+        return super()._apply(keeping_stored_dtypes, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _flat_weight(self, name: str, prefix: str) -> dict[str, Tensor]:
         key = prefix + stored_name(name, self._layouts[name].is_transposed)
