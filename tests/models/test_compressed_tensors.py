@@ -77,7 +77,8 @@ def test_the_round_trip_keeps_every_value(case, device, tmp_path):
         for name in module._layouts:
             weight = getattr(loaded.get_submodule(module_name), name)
             assert torch.equal(weight, getattr(module, name))
-    assert_same([output(loaded)], [output(model)], tolerance=0.03)
+    # In bf16, a near tie in a router can send a token to another expert.
+    assert_same([output(loaded.float())], [output(model.float())], tolerance=0.01)
 
 
 def test_the_names_are_those_that_vllm_looks_for(tmp_path):

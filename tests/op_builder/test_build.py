@@ -11,7 +11,7 @@ import pytest
 
 from op_builder.build import build
 from op_builder.errors import BuildError
-from op_builder.sources import Source
+from op_builder.sources import HOPPER, Source
 from recipe_gen.runtime.gpucode.fatbin import fatbins
 from support import HOSTILE, run
 
@@ -22,6 +22,7 @@ SOURCES = {
     '#define EXPORT [[gnu::visibility("default")]]\n',
     "shared/cpu.cpp": '#include "shared/value.h"\nEXPORT const char* note = NOTE;\n',
     "shared/gpu.cu": "__global__ void kernel() {}\n",
+    HOPPER: "__global__ void hopper_kernel() {}\n",
     "api/args.cpp": "",
     "api/run.cpp": "",
     "api/shim.cpp": "",
@@ -53,7 +54,8 @@ def test_the_default_is_the_cpu_even_with_nvcc_and_archs_at_hand(make):
 
 def test_cuda_modules_hold_exactly_the_asked_archs_and_no_cuda_library(make):
     files = make(DSOPS_BACKEND="CUDA", TORCH_CUDA_ARCH_LIST="10.0+PTX 9.0a,7.5")
-    assert fatbins(files["libdsops_cuda"]) == [{"sm_75", "sm_90a", "sm_100", "compute_100"}]
+    only_hopper, portable = fatbins(files["libdsops_cuda"])
+    assert (only_hopper, portable) == ({"sm_90a"}, {"sm_75", "sm_90a", "sm_100", "compute_100"})
     assert json.loads(files["_build"].read_text())["archs"] == ["7.5", "9.0a", "10.0+PTX"]
     dynamic = run(
         os.environ.get("READELF", "readelf"), "-d", "--dyn-syms", "-W", files["libdsops_cuda"]

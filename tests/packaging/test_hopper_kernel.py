@@ -46,5 +46,5 @@ def test_it_is_built_for_its_own_arch_alone(archs, cuda, is_built):
     tools = Toolchain("ninja", (), ("c++",), None, Gpu("nvcc", cuda, ()))
     steps = plan.library_steps("cuda", sources.find(CSRC), wanted, tools)
     compiles = [step for step in steps if f"compile csrc/{sources.HOPPER}" in step]
-    assert [re.findall(r"code=(\w+)", step) for step in compiles] == [["sm_90a"]] * is_built
+    assert [re.findall(r",code=(\w+)", step) for step in compiles] == [["sm_90a"]] * is_built
     assert ("-DDSOPS_HAS_HOPPER_KERNELS" in "".join(steps)) == is_built
