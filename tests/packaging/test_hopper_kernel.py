@@ -27,7 +27,7 @@ def test_its_products_overlap_and_its_sums_stay_in_registers(tmp_path):
     (tmp_path / "kernels.cu").write_text(KERNELS)
     options = ("-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-cubin", "-Xptxas=-v")
     compiler = ("nvcc", "-ccbin", os.environ["CXX"], f"-I{CSRC}")
-    log = run(*compiler, *options, "kernels.cu", cwd=tmp_path).stderr
+    log = run(*compiler, *options, "kernels.cu", cwd=tmp_path).stdout
     assert "Performance Loss" not in log
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0", "0"]
 
