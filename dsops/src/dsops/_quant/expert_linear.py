@@ -33,6 +33,12 @@ def _weight_shape(call: Call) -> Sequence[int]:
     return (*call.data.shape[:2], call.width)
 
 
+def _weight(call: Call, dtype: torch.dtype) -> QuantizedTensor:
+    parts = (call.data, call.scale, call.offset)
+    shape = torch.Size(_weight_shape(call))
+    return QuantizedTensor(*parts, call.format, call.group_size, shape, dtype)
+
+
 def _check(call: Call) -> None:
     if call.x.dim() != 2:
         raise ValueError(f"x has shape {list(call.x.shape)}; expected [rows, columns]")
@@ -60,17 +66,14 @@ def _multiply_wide(
 
 
 def _unless_kernel_suits(call: Call) -> Tensor | None:
-    shape = torch.Size(_weight_shape(call))
-    count, features, _ = shape
+    count, features, _ = _weight_shape(call)
     if call.x.numel() > 0 and count * features > 0:
         has_few_rows = len(call.x) <= _MAX_ROWS_FOR_EACH_EXPERT * count
         if has_few_rows or can_use_tensor_cores(call, features):
             return None
         if call.x.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
-    parts = (call.data, call.scale, call.offset)
-    q = QuantizedTensor(*parts, call.format, call.group_size, shape, call.x.dtype)
-    return _multiply_wide(call.x, call.experts, q)
+    return _multiply_wide(call.x, call.experts, _weight(call, call.x.dtype))
 
 
 def _save(
@@ -92,10 +95,7 @@ def _gradients(
 
 
 def _backward(call: Call) -> Tensor:
-    shape = torch.Size(_weight_shape(call))
-    parts = (call.data, call.scale, call.offset)
-    q = QuantizedTensor(*parts, call.format, call.group_size, shape, call.dy.dtype)
-    return _multiply_wide(call.dy, call.experts, q, is_backward=True)
+    return _multiply_wide(call.dy, call.experts, _weight(call, call.dy.dtype), is_backward=True)
 
 
 _ARGUMENTS_AFTER_THE_FIRST: tuple[Input | Option, ...] = (
