@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Folders of csrc/, each with a cpu.cpp and a gpu.cu.
-FAMILIES = ("norm", "quantize", "softmax", "adamw", "rotary", "loss", "linear")
+FAMILIES = ("norm", "quantize", "softmax", "adamw", "rotary", "loss", "linear", "fp8")
 _EXACT = ("quantize",)
 # Compiled for arch 9.0a alone, beside the portable kernels of the same op.
 HOPPER = "linear/hopper/launcher.cu"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-SELFTEST_PASSED = "cpu: 368 checks passed, 0 failed"
+SELFTEST_PASSED = "cpu: 386 checks passed, 0 failed"
 TINY = ROOT / "tests" / "projects" / "tiny"
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 LAYERS = ROOT / "tests" / "projects" / "layers"

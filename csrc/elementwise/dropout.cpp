@@ -5,6 +5,7 @@ namespace dsops {
 // With one input and the same seed, this is its own gradient.
 template <int Inputs>
 struct Dropout : Arity<Inputs, 1, true> {
+  static constexpr bool kTakesBias = Inputs == 2;
   int threshold;  // p * 2^24
   float gain;     // 1 / (1 - p)
 

@@ -13,9 +13,8 @@ struct Geglu : Arity<2, 1> {
 template <bool Erf>
 struct GegluGradient : Arity<3, 3> {
   DSOPS_FN Results operator()(float gate, float up, float dy, u32) const {
-    const Normal normal = gelu_normal<Erf>(gate);
-    const float gelu = gate * normal.cdf;
-    return {dy * up * (normal.cdf + gate * normal.density), dy * gelu, gelu * up};
+    const auto [dgate, dup, y] = gated_gradient(Erf ? kGeluErf : kGeluTanh, gate, up, dy);
+    return {dgate, dup, y};
   }
 };
 

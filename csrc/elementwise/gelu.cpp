@@ -5,6 +5,8 @@ namespace dsops {
 
 template <bool Erf>
 struct Gelu : Arity<1, 1> {
+  static constexpr bool kTakesBias = true;
+
   DSOPS_FN Results operator()(float x, float, float, u32) const {
     return {x * gelu_normal<Erf>(x).cdf};
   }
@@ -12,6 +14,8 @@ struct Gelu : Arity<1, 1> {
 
 template <bool Erf>
 struct GeluGradient : Arity<2, 1> {
+  static constexpr bool kTakesBias = true;
+
   DSOPS_FN Results operator()(float x, float dy, float, u32) const {
     const Normal normal = gelu_normal<Erf>(x);
     return {dy * (normal.cdf + x * normal.density)};

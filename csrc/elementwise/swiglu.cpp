@@ -9,8 +9,8 @@ struct Swiglu : Arity<2, 1> {
 
 struct SwigluGradient : Arity<3, 3> {
   DSOPS_FN Results operator()(float gate, float up, float dy, u32) const {
-    const float s = sigmoid(gate);
-    return {dy * up * (s * (1.f + gate * (1.f - s))), dy * (gate * s), gate * s * up};
+    const auto [dgate, dup, y] = gated_gradient(kSilu, gate, up, dy);
+    return {dgate, dup, y};
   }
 };
 

@@ -14,7 +14,8 @@
 #if __CUDA_ARCH__ >= 800
 #define DSOPS_HAS_PACK_BF16
 #endif
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 || \
+    (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 #define DSOPS_HAS_FP8
 #endif
 

@@ -23,13 +23,6 @@ struct Experts {
   DSOPS_FN bool are_scattered(i64 rows) const { return of_row && rows <= count; }
 };
 
-enum Activation { kSilu, kGeluTanh, kGeluErf };
-
-DSOPS_FN float gated(int activation, float gate, float up) {
-  if (activation == kSilu) return silu(gate) * up;
-  return gate * (activation == kGeluErf ? erf_normal(gate) : tanh_normal(gate)).cdf * up;
-}
-
 struct Weight {
   const u8* data;
   Scales scale;

@@ -48,4 +48,17 @@ void run(const CrossEntropy<T>& given, const Call& call) {
   });
 }
 
+template <class T>
+void run(const ScaleGradient<T>& op, const Call& call) {
+  constexpr i64 kTile = 2048;
+  parallel(call, {ceil_div(op.size, kTile), kTile, 1, kTile}, [&](auto isa, Task task) {
+    const float factor = *op.factor;
+    for (i64 start = task.begin * kTile; start < task.end * kTile; start += kTile) {
+      const float* const x = op.x + start;
+      write(isa, op.y + start, task.buffer(0), lesser(kTile, op.size - start),
+            [=](i64 i) { return x[i] * factor; });
+    }
+  });
+}
+
 }  // namespace dsops

@@ -30,4 +30,13 @@ DSOPS_EXPORT(cross_entropy_backward, "logits") {
   args.launch(op);
 }
 
+DSOPS_EXPORT(scale_gradient, "y") {
+  ScaleGradient<T> op{};
+  op.size = args.rows() * args.width();
+  op.x = static_cast<float*>(args.dense("x", {DSOPS_FP32}, op.size));
+  op.factor = static_cast<float*>(args.dense("factor", {DSOPS_FP32}, 1));
+  op.y = args.output<T>("y");
+  args.launch(op);
+}
+
 }  // namespace dsops

@@ -13,4 +13,10 @@ void run(const CrossEntropy<T>& op, const Call& call) {
          op, call);
 }
 
+template <class T>
+void run(const ScaleGradient<T>& op, const Call& call) {
+  launch(scale_gradient_kernel<T>, {ceil_div(op.size, kScaleThreads * kChunk), dim3(kScaleThreads)},
+         op, call);
+}
+
 }  // namespace dsops

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(const Cro
   if (threadIdx.x == 0 && index < op.rows) op.loss[index] = counts ? terms.loss : 0.f;
   if (!op.dlogits) return;
 
-  each([&](auto at, const Floats& z) {
+  const auto write_gradient = [&](auto at, const Floats& z) {
     Floats dz{};
     at.each([&](int j) { dz[j] = terms.of_exponential * exponential(z[j] - top[0]); });
     if (op.smoothing != 0.f) {
@@ -64,7 +64,22 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(const Cro
     }
     if (op.cap != 0.f) at.each([&](int j) { dz[j] *= op.slope_of_cap(z[j]); });
     store(op.dlogits + index * op.width + at.column, at, counts ? pack<T>(dz) : Raw<T>{});
-  });
+  };
+  each(write_gradient, kBackwards);
+}
+
+constexpr int kScaleThreads = 256;
+
+template <class T>
+__global__ void __launch_bounds__(kScaleThreads) scale_gradient_kernel(const ScaleGradient<T> op) {
+  vendor::wait_for_earlier_kernels();
+  const i64 index = (i64(blockIdx.x) * kScaleThreads + threadIdx.x) * kChunk;
+  if (index >= op.size) return;
+  const Span<kPart> span = leading<kPart>(op.size - index);
+  const float factor = *op.factor;
+  Floats y = unpack(load(op.x + index, span));
+  for_chunk([&](int j) { y[j] *= factor; });
+  store(op.y + index, span, pack<T>(y));
 }
 
 }  // namespace dsops::gpu

@@ -23,8 +23,18 @@ struct CrossEntropy {
   DSOPS_FN float per_class() const { return smoothing * reciprocal(float(width)); }
 };
 
+// y = x * factor, rounded once. x is a gradient that the fused loss has summed in fp32.
+template <class T>
+struct ScaleGradient {
+  const float *x, *factor;
+  T* y;
+  i64 size;
+};
+
 template <class T>
 void run(const CrossEntropy<T>&, const Call&);
+template <class T>
+void run(const ScaleGradient<T>&, const Call&);
 
 // Sums over a row, of its logits z less the largest.
 enum LossSum {

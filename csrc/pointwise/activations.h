@@ -36,4 +36,33 @@ DSOPS_FN Normal gelu_normal(float x) {
 
 DSOPS_FN float silu(float x) { return x * sigmoid(x); }
 
+enum Activation { kSilu, kGeluTanh, kGeluErf };
+
+// An activation's value and derivative.
+struct Activated {
+  float value, slope;
+};
+
+DSOPS_FN Activated activate(int activation, float x) {
+  if (activation == kSilu) {
+    const float s = sigmoid(x);
+    return {x * s, s * (1.f + x * (1.f - s))};
+  }
+  const Normal normal = activation == kGeluErf ? erf_normal(x) : tanh_normal(x);
+  return {x * normal.cdf, normal.cdf + x * normal.density};
+}
+
+DSOPS_FN float gated(int activation, float gate, float up) {
+  return activate(activation, gate).value * up;
+}
+
+struct GatedGradient {
+  float dgate, dup, y;
+};
+
+DSOPS_FN GatedGradient gated_gradient(int activation, float gate, float up, float dy) {
+  const Activated activated = activate(activation, gate);
+  return {dy * up * activated.slope, dy * activated.value, activated.value * up};
+}
+
 }  // namespace dsops

@@ -36,7 +36,7 @@ void run(const Pointwise<T, Formula>& op, const Call& call) {
         in[k] = op.is_dense ? widen(isa, op.in[k].data + start, task.buffer(k), n)
                             : gather(task.buffer(k), part);
       }
-      if (op.bias.data) {
+      if (Formula::kTakesBias && op.bias.data) {
         bias = gather(task.buffer(3), [&](i64, i64 column, float* buffer, i64 count) {
           return widen_table<T>(isa, op.bias, column, buffer, count);
         });

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kPointwiseThreads)
       philox(*op.seed, index / 4 + 1, words + 4);
     }
     Floats bias = filled(0.f);
-    if (op.bias.data) {
+    if (Formula::kTakesBias && op.bias.data) {
       const i64 column = index - op.by_width.divide(index) * op.width;
       bias = sizeof(T) == 4 || op.bias.is_fp32
                  ? load_bias<F>(static_cast<const float*>(op.bias.data), column, op.width)

@@ -10,8 +10,8 @@
 
 namespace dsops {
 
-// Applies a formula to the arrays of these names. An optional `bias` is added to the first input,
-// and a third output is optional.
+// Applies a formula to the arrays of these names. If it takes a `bias`, that is optional, and is
+// added to the first input. A third output is optional too.
 template <class T, class Formula>
 void map(Args& args, Formula formula, const char* const (&inputs)[Formula::kInputs],
          const char* const (&outputs)[Formula::kOutputs]) {
@@ -28,7 +28,7 @@ void map(Args& args, Formula formula, const char* const (&inputs)[Formula::kInpu
   for (int n = 0; n < Formula::kOutputs; ++n) {
     op.out[n] = args.output<T>(outputs[n], n == 2 ? kOptional : kRequired);
   }
-  op.bias = args.per_column("bias");
+  if (Formula::kTakesBias) op.bias = args.per_column("bias");
   op.seed = Formula::kRandom ? args.seed() : nullptr;
   args.launch(op);
 }

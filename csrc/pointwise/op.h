@@ -16,6 +16,7 @@ template <int Inputs, int Outputs, bool Random = false>
 struct Arity {
   static constexpr int kInputs = Inputs, kOutputs = Outputs;
   static constexpr bool kRandom = Random;
+  static constexpr bool kTakesBias = false;  // a formula that does says so
 };
 
 template <class T, class Formula>

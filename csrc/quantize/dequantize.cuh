@@ -1,7 +1,7 @@
 // Nothing is reduced, so chunks follow the flat index of the output, and its stores are aligned.
 #pragma once
 
-#include "gpu/chunk.cuh"
+#include "quantize/chunks.cuh"
 #include "quantize/op.h"
 
 namespace dsops::gpu {
@@ -66,11 +66,7 @@ DSOPS_DEVICE Floats dequantized(const Op& op, i64 index, Span<F> span) {
   }
 
   if (layout.floating) {
-#if defined(DSOPS_HAS_FP8)
-    for (int j = 0; j < kChunk; j += 2) vendor::unpack_fp8(u16(extract(codes, j)), x[j], x[j + 1]);
-#else
-    for_chunk([&](int j) { x[j] = from_fp8(extract(codes, j)); });
-#endif
+    x = unpack_fp8(codes);
     for_chunk([&](int j) { x[j] *= scale[j]; });
   } else if (layout.bits == 8) {
     for_chunk([&](int j) { x[j] = decode<8>(extract(codes, j), scale[j], offset[j]); });

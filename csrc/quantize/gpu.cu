@@ -1,3 +1,5 @@
+#include <type_traits>
+
 #include "gpu/launch.cuh"
 #include "quantize/dequantize.cuh"
 #include "quantize/exports.h"
@@ -37,7 +39,13 @@ void run(const Quantizer<T, P>& op, const Call& call) {
 
 template <class T>
 void run(const Search<T>& op, const Call& call) {
-  launch(search_kernel<T>, {ceil_div(op.layout.groups(), kSearchThreads), dim3(kSearchThreads)}, op,
+  const auto dtype = std::is_same_v<T, float>  ? Scales::kFp32
+                     : std::is_same_v<T, fp16> ? Scales::kFp16
+                                               : Scales::kBf16;
+  const AnySearch any{
+      {{nullptr, op.x.strides}, op.importance, op.data, op.scale, op.offset, op.layout},
+      {const_cast<T*>(op.x.data), dtype}};
+  launch(search_kernel, {ceil_div(op.layout.groups(), kSearchThreads), dim3(kSearchThreads)}, any,
          call);
 }
 

@@ -4,6 +4,7 @@
 #include "common/random.h"
 #include "norm/kernels.cuh"
 #include "pointwise/activations.h"
+#include "quantize/chunks.cuh"
 #include "quantize/op.h"
 
 namespace dsops::gpu {
@@ -19,26 +20,6 @@ DSOPS_DEVICE void widen_range(float (&extremes)[2], Span<F> span, const Floats& 
   });
   if (zero_if_finite != 0.f) extremes[1] = infinity();
 }
-
-// The bits of a float's size order as integers do, so the largest needs no unpacking.
-struct Reach {
-  u32 top = 0;  // those bits, at the top of the word
-
-  template <class T>
-  DSOPS_DEVICE void widen(const Raw<T>& raw) {
-#pragma unroll
-    for (const u32 word : raw.word) {
-      top = max(top, word << 1);
-      if (sizeof(T) == 2) top = max(top, word << 17);
-    }
-  }
-
-  // +inf if any element was not finite.
-  template <class T>
-  DSOPS_DEVICE float value() const {
-    return at_most(unpack(Raw<T>{{top >> 1}})[4 / sizeof(T) - 1], infinity());
-  }
-};
 
 // Writes a chunk's codes at `data`. `block` numbers its random bits.
 template <class Op, Fit F>
@@ -63,17 +44,9 @@ DSOPS_DEVICE void encode(const Op& op, const Encoder& encoder, Floats x, u8* dat
       for_chunk([&](int j) { x[j] += noise(j); });
     }
   }
+  if (op.layout.floating) return store(data, span, pack_fp8(x));
   u32 codes[kChunk];
-  if (op.layout.floating) {
-#if defined(DSOPS_HAS_FP8)
-    const auto four = [&](int j) {
-      return vendor::pack_fp8(x[j], x[j + 1]) | vendor::pack_fp8(x[j + 2], x[j + 3]) << 16;
-    };
-    return store(data, span, Raw<u8>{{four(0), four(4)}});
-#else
-    for_chunk([&](int j) { codes[j] = to_fp8(x[j]); });
-#endif
-  } else if (needs_clamp) {
+  if (needs_clamp) {
     for_chunk([&](int j) { codes[j] = span.has(j) ? encoder.round(x[j]) : 0; });
   } else {
     for_chunk([&](int j) { codes[j] = encoder.symmetric_code(x[j]); });

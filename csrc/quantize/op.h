@@ -38,10 +38,13 @@ struct Layout {
   }
 
   // Where a group starts in an input that has gaps.
+  DSOPS_FN i64 offset(const Strides& strides, i64 index, const Group& group) const {
+    const i64 row = by_row.divide(index);
+    return strides(row) + (group.element - row * width);
+  }
   template <class T>
   DSOPS_FN const T* start(const Rows<T>& rows, i64 index, const Group& group) const {
-    const i64 row = by_row.divide(index);
-    return rows[row] + (group.element - row * width);
+    return rows.data + offset(rows.strides, index, group);
   }
 
   // Each eight elements of a group share one Philox block.

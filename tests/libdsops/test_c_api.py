@@ -74,7 +74,8 @@ def test_the_manual_names_each_argument_of_each_forward_op():
         r"^\| `(\w+)` \|(.*)", (ROOT / "docs/reference/libdsops.md").read_text(), re.M
     )
     documented = {name: set(re.findall(r"`(\w+)`", row)) for name, row in rows if name in OPS}
-    assert set(documented) == {name for name in KERNELS if not name.endswith("_backward")}
+    for_gradients = re.compile(r".*_backward|scale_gradient|fp8_transpose.*")
+    assert set(documented) == {name for name in KERNELS if not for_gradients.fullmatch(name)}
     for name, words in documented.items():
         op = OPS[name]
         passed = [a.name for a in (*op.arguments, *op.outputs) if getattr(a, "to_number", True)]

@@ -29,7 +29,7 @@ def test_a_cuda_package_builds_and_passes_its_tests(tmp_path):
     render(project, "--cuda", "12.9", "--arch", "6.1", "--python", "3.12")
     log = mambabuild(project, tmp_path / "channel").stdout
     assert log.count("2 of 2 modules are sound") == 2
-    assert "ok libdsops_cuda: 81 functions sm_61 compute_61" in log
+    assert "ok libdsops_cuda: 93 functions sm_61 compute_61" in log
     assert log.count("Compiling objects/cuda/norm/") == 1
     assert SELFTEST_PASSED in log
 

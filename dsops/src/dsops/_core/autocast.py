@@ -24,16 +24,20 @@ def is_enabled_for(x: Tensor) -> bool:
     return x.is_cpu and torch.is_autocast_enabled("cpu")
 
 
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of torch's linear of x."""
+    if not is_enabled_for(x):
+        return x.dtype
+    if _TAKES_DEVICE_TYPE:
+        return torch.get_autocast_dtype(x.device.type)
+    return torch.get_autocast_gpu_dtype() if x.is_cuda else torch.get_autocast_cpu_dtype()
+
+
 def cast_for_matmul(x: Any, *others: Any) -> tuple[Any, ...]:
     """The arguments, as autocast would hand them to torch's linear."""
     if not (isinstance(x, Tensor) and is_enabled_for(x)):
         return x, *others
-    if _TAKES_DEVICE_TYPE:
-        dtype = torch.get_autocast_dtype(x.device.type)
-    elif x.is_cuda:
-        dtype = torch.get_autocast_gpu_dtype()
-    else:
-        dtype = torch.get_autocast_cpu_dtype()
+    dtype = matmul_dtype(x)
     return tuple(arg.to(dtype) if _is_float(arg) else arg for arg in (x, *others))
 
 

@@ -36,8 +36,7 @@ from dsops._ops import loss, matmul
 
 def rows_per_chunk(x: Tensor, classes: int) -> int:
     """Each chunk passes over all of dweight, so there are few. Each fills a GPU's 128-row tiles."""
-    max_logits = 2**29 if x.is_cuda else 2**24
-    max_rows = max(max_logits // classes, 256)
+    max_rows = max(2**28 // classes, 2048) if x.is_cuda else max(2**24 // classes, 256)
     chunks = max(ceil_div(len(x), max_rows), 4)
     tiles = max(ceil_div(len(x), 128 * chunks), 1)
     return 128 * tiles
@@ -123,9 +122,25 @@ def _save_unit_gradients(outputs: Sequence[Tensor], *args: Any) -> Saved:
     return outputs[1:], _dtypes(args[:3])
 
 
+# Torch's product has no vectorized kernel for these dtypes, and takes three times as long.
+_scale_gradient_op: Callable[..., Tensor] = define(
+    Op(
+        "scale_gradient",
+        arguments=(
+            Input("x", dtypes=lambda call: (torch.float32,), layout="dense"),
+            Input("factor", lambda call: (1,), lambda call: (torch.float32,), layout="dense"),
+            Option("dtype", "ScalarType", to_number=None),
+        ),
+        outputs=[Output("y", dtype=lambda call: call.dtype)],
+    )
+)
+
+
 def _scale(unit_gradient: Tensor, dsum: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.is_grad_enabled() or modes.needs_dispatcher((unit_gradient, dsum)):
         return (unit_gradient.float() * dsum).to(dtype)
+    if unit_gradient.dtype is torch.float32:
+        return _scale_gradient_op(unit_gradient, dsum[None], dtype)
     # Torch would round a dsum with no dimensions to the gradient's dtype.
     return torch.mul(unit_gradient, dsum[None], out=torch.empty_like(unit_gradient, dtype=dtype))
 

@@ -43,7 +43,7 @@ def _backward_scratch_size(call: Call) -> int:
     return int(6 * rows + 2 * partial_sums * x.shape[-1])
 
 
-_norm_backward_op = define(
+norm_backward_op = define(
     Op(
         "norm_backward",
         arguments=(
@@ -85,7 +85,7 @@ def _norm_gradients(
     tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
 ) -> Gradients:
     x, weight = tensors
-    dx, dweight, dbias = _norm_backward_op(x, weight, dy, None, *constants)
+    dx, dweight, dbias = norm_backward_op(x, weight, dy, None, *constants)
     return dx, dweight if needs_grad[1] else None, dbias if needs_grad[2] else None
 
 
@@ -113,7 +113,7 @@ def _add_norm_gradients(
     dtotal: Tensor,
 ) -> Gradients:
     total, weight = tensors
-    dx, dweight, dbias = _norm_backward_op(total, weight, dy, dtotal, *constants)
+    dx, dweight, dbias = norm_backward_op(total, weight, dy, dtotal, *constants)
     return dx, dx, dweight if needs_grad[2] else None, dbias if needs_grad[3] else None
 
 
@@ -131,6 +131,27 @@ add_norm_op: Callable[..., tuple[Tensor, Tensor]] = define(
         gradient=Gradient(_save_add_norm, _add_norm_gradients),
     )
 )
+
+
+class _NormAndInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        y = norm_op(*args)
+        tensors, ctx.constants = _save_norm(y, *args)
+        ctx.save_for_backward(*tensors)
+        return y, args[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dresidual: Tensor) -> tuple[Tensor | None, ...]:
+        dx, dweight, dbias = norm_backward_op(*ctx.saved_tensors, dy, dresidual, *ctx.constants)
+        _, needs_dweight, needs_dbias, *options = ctx.needs_input_grad
+        gradients = (dx, dweight if needs_dweight else None, dbias if needs_dbias else None)
+        return *gradients, *[None] * len(options)
+
+
+def norm_and_input(*args: Any) -> tuple[Tensor, Tensor]:
+    """norm_op(*args), and x for a residual connection. One kernel adds up their gradients."""
+    return _NormAndInput.apply(*args)  # type: ignore[no-any-return]
 
 
 def _checked_options(eps: float, center: bool, weight_offset: float) -> tuple[float, bool, float]:

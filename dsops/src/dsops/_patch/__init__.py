@@ -17,8 +17,9 @@ from collections import Counter
 from torch.nn import Module
 
 from dsops._core.modules import check_model, name_pattern
-from dsops._patch import head, swap
-from dsops._patch.patcher import patch_module
+from dsops._fp8.products import check_device
+from dsops._patch import fp8_linear, head, swap
+from dsops._patch.patcher import patch_for_fp8, patch_module
 
 
 def _format_section(title: str, texts: dict[str, str]) -> list[str]:
@@ -84,17 +85,36 @@ def _restore_where_possible(model: Module) -> None:
             swap.restore(module)
 
 
-def patch(model: Module) -> Report:
+def _patch_layers_for_fp8(model: Module, reasons: dict[Module, str]) -> None:
+    output_layers = fp8_linear.output_layers(model)
+    for module in model.modules():
+        if swap.is_patched(module):
+            continue
+        if module in output_layers:
+            reasons[module] = "an output layer loses too much in fp8"
+        elif reason := patch_for_fp8(module):
+            reasons[module] = reason
+
+
+def patch(model: Module, *, fp8: bool = False) -> Report:
     """Replaces, in place, the norms, gates, rotary embeddings and loss that dsops can compute.
 
-    On a patched model, it examines the modules again as they are now.
+    With `fp8`, large linear layers multiply in fp8 while they are in training mode. On a patched
+    model, it examines the modules again as they are now.
     """
     check_model(model)
+    if not isinstance(fp8, bool):
+        raise TypeError(f"fp8 must be True or False, not {fp8!r}")
+    if fp8:
+        for parameter in model.parameters():
+            check_device(parameter)
     _restore_where_possible(model)
     reasons = {}
     for module in model.modules():
         if not swap.is_patched(module) and (reason := patch_module(module)):
             reasons[module] = reason
+    if fp8:
+        _patch_layers_for_fp8(model, reasons)
     return _report(model, reasons)
 
 

@@ -1,6 +1,7 @@
 """Attention that calls a rotary function, such as apply_rotary_pos_emb.
 
 The module keeps its code. A copy of its forward finds dsops's rotary under that global name.
+In training, its projections share their input (shared_input.py).
 """
 
 import builtins
@@ -11,9 +12,10 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Module
 
-from dsops._patch import copying, hub_kernels, probe, rotation
+from dsops._patch import copying, hub_kernels, probe, rotation, shared_input
 from dsops._patch.bytecode import names_in
 from dsops._patch.dependencies import globals_owner
 from dsops._patch.guard import Guard
@@ -81,6 +83,9 @@ def _make_methods(original: Any, guard: Guard, *rotaries: _Rotary) -> Methods:
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if guard(self) and (not wrappers or hub_kernels.only_call_their_functions(wrappers, self)):
+            x: Any = kwargs.get("hidden_states")
+            if torch.is_grad_enabled() and shared_input.can_share(self, x):
+                kwargs["hidden_states"] = shared_input.share(x)
             return forward_with_kernel(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs)
 

@@ -1,13 +1,16 @@
-"""A pre-norm decoder block, whose first addition joins the norm that follows it."""
+"""A pre-norm decoder block, whose additions join the kernels and products beside them."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
+from dsops._core import autocast, modes
+from dsops._fp8 import layers as fp8_layers
 from dsops._patch import calls, dependencies, norm, probe
 from dsops._patch.guard import Guard
 from dsops._patch.swap import Methods, Replacement, replacement_of
@@ -18,13 +21,51 @@ _SECOND_NORM = "post_attention_layernorm"
 _CHILDREN = {_FIRST_NORM, "self_attn", _SECOND_NORM, "mlp"}
 
 
-def _can_fuse_addition(norm_layer: Any) -> bool:
-    norm_class = type(norm_layer)
+def _can_call_instead(module: Any, method_name: str) -> bool:
+    """Whether the module is patched, has this method, and would do nothing more when called."""
+    module_class = type(module)
     return (
-        hasattr(norm_class, "_dsops_add_and_norm")
-        and norm_class.forward is norm_class._dsops_forward
-        and calls.only_runs_forward(norm_layer)
+        hasattr(module_class, method_name)
+        and module_class.forward is module_class._dsops_forward
+        and calls.only_runs_forward(module)
     )
+
+
+def _norm_and_residual(norm_layer: Any, x: Tensor) -> Any:
+    if torch.is_grad_enabled() and _can_call_instead(norm_layer, "_dsops_norm_and_residual"):
+        return norm_layer._dsops_norm_and_residual(x)
+    return calls.quickest_callable(norm_layer)(x), x
+
+
+def _add_and_norm(norm_layer: Any, attended: Tensor, x: Tensor) -> Any:
+    if _can_call_instead(norm_layer, "_dsops_add_and_norm"):
+        return norm_layer._dsops_add_and_norm(attended, x)
+    total = x + attended
+    return norm_layer(total), total
+
+
+def _second_half_in_fp8(norm_layer: Any, mlp: Any, attended: Tensor, x: Tensor) -> Tensor | None:
+    """The block's result, if its MLP runs in fp8 and the norm's kernel can make the cast."""
+    if not _can_call_instead(mlp, "_dsops_fp8_arguments"):
+        return None
+    mlp_arguments = mlp._dsops_fp8_arguments(x)
+    if not (mlp_arguments and _can_call_instead(norm_layer, "_dsops_plain_rms_arguments")):
+        return None
+    norm_arguments = norm_layer._dsops_plain_rms_arguments(x)
+    if not (norm_arguments and modes.are_plain_tensors((attended, norm_arguments[0]))):
+        return None
+    if attended.shape != x.shape or not (attended.dtype is x.dtype is autocast.matmul_dtype(x)):
+        return None
+    return fp8_layers.add_norm_and_mlp(attended, x, *norm_arguments, *mlp_arguments)
+
+
+def _second_half(norm_layer: Any, mlp: Any, attended: Tensor, x: Tensor, is_training: bool) -> Any:
+    if is_training and (y := _second_half_in_fp8(norm_layer, mlp, attended, x)) is not None:
+        return y
+    normalized, total = _add_and_norm(norm_layer, attended, x)
+    if torch.is_grad_enabled() and _can_call_instead(mlp, "_dsops_plus_residual"):
+        return mlp._dsops_plus_residual(normalized, total)
+    return total + calls.quickest_callable(mlp)(normalized)
 
 
 def _make_methods(
@@ -40,18 +81,11 @@ def _make_methods(
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (knows_arguments(args, kwargs) and guard(self)):
             return original.forward(self, *args, **kwargs)
-        x = args[0]
         children = self._modules
-        normalized = calls.quickest_callable(children[_FIRST_NORM])(x)
+        normalized, x = _norm_and_residual(children[_FIRST_NORM], args[0])
         attention = calls.quickest_callable(children["self_attn"])
         attended, _ = attention(hidden_states=normalized, **{**defaults, **kwargs})
-        second_norm = children[_SECOND_NORM]
-        if _can_fuse_addition(second_norm):
-            normalized, total = second_norm._dsops_add_and_norm(attended, x)
-        else:
-            total = x + attended
-            normalized = second_norm(total)
-        return total + calls.quickest_callable(children["mlp"])(normalized)
+        return _second_half(children[_SECOND_NORM], children["mlp"], attended, x, self.training)
 
     return {"forward": forward}
 

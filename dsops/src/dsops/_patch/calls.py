@@ -69,9 +69,24 @@ def linear_is_unmodified() -> bool:
     return Linear.forward is _LINEAR_FORWARD and functional.linear is _FUNCTIONAL_LINEAR
 
 
+def _is_fp8_class(layer_class: Any) -> bool:
+    body = layer_class.__dict__
+    return "_dsops_trains_in_fp8" in body and body["forward"] is body["_dsops_forward"]
+
+
+def is_plain_linear(layer: Any) -> bool:
+    """Whether calling the layer does nothing but a product, which may be in fp8."""
+    is_linear = type(layer) is Linear or _is_fp8_class(type(layer))
+    return is_linear and linear_is_unmodified() and only_runs_forward(layer)
+
+
+def is_plain_fp8_linear(layer: Any) -> bool:
+    return type(layer) is not Linear and is_plain_linear(layer) and layer.training
+
+
 def plain_linear_parameters(layer: Any) -> dict[str, Any] | None:
     """The weight and the bias, if calling the layer does nothing but torch's product."""
-    if type(layer) is not Linear or not (linear_is_unmodified() and only_runs_forward(layer)):
+    if not is_plain_linear(layer) or (type(layer) is not Linear and layer.training):
         return None
     attributes = layer.__dict__
     parameters: dict[str, Any] = attributes["_parameters"]

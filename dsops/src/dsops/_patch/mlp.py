@@ -13,9 +13,15 @@ from torch.nn import Module, Parameter, functional
 
 from dsops._core import autocast, modes
 from dsops._core.launch import DTYPES
+from dsops._fp8 import layers as fp8_layers
 from dsops._ops.gates import GATES
-from dsops._patch import dependencies, probe
-from dsops._patch.calls import is_plain_quantized_linear, kernels_accept, plain_linear_parameters
+from dsops._patch import dependencies, fp8_linear, probe
+from dsops._patch.calls import (
+    is_plain_fp8_linear,
+    is_plain_quantized_linear,
+    kernels_accept,
+    plain_linear_parameters,
+)
 from dsops._patch.guard import Guard
 from dsops._patch.swap import Methods, Replacement
 from dsops._patch.verify import verify_module
@@ -50,17 +56,24 @@ class _MemorySavingMLP(torch.autograd.Function):
         gate_weight: Tensor,
         up_weight: Tensor,
         down_weight: Tensor,
+        residual: Tensor | None,
     ) -> Tensor:
         gate = functional.linear(x, gate_weight)
         up = functional.linear(x, up_weight)
         ctx.gate_name = gate_name
         ctx.save_for_backward(x, gate, up, gate_weight, up_weight, down_weight)
-        return functional.linear(GATES[gate_name].forward(gate, up), down_weight)
+        hidden = GATES[gate_name].forward(gate, up)
+        if residual is None:
+            return functional.linear(hidden, down_weight)
+        y = residual.new_empty(residual.shape)
+        torch.addmm(_as_rows(residual), _as_rows(hidden), down_weight.T, out=_as_rows(y))
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, gate_weight, up_weight, down_weight = ctx.saved_tensors
-        _, needs_dx, needs_dgate_weight, needs_dup_weight, _ = ctx.needs_input_grad
+        _, needs_dx, needs_dgate_weight, needs_dup_weight, _, needs_dresidual = ctx.needs_input_grad
+        dresidual = dy if needs_dresidual else None
         x_rows, dy = _as_rows(x), _as_rows(dy)
         dgate, dup, hidden = GATES[ctx.gate_name].backward_and_forward(
             _as_rows(gate), _as_rows(up), dy @ down_weight
@@ -70,7 +83,7 @@ class _MemorySavingMLP(torch.autograd.Function):
         dx = (dgate @ gate_weight).addmm_(dup, up_weight).view(x.shape) if needs_dx else None
         dgate_weight = dgate.T @ x_rows if needs_dgate_weight else None
         dup_weight = dup.T @ x_rows if needs_dup_weight else None
-        return None, dx, dgate_weight, dup_weight, ddown_weight
+        return None, dx, dgate_weight, dup_weight, ddown_weight, dresidual
 
 
 def _memory_saving_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ...] | None:
@@ -90,6 +103,23 @@ def _memory_saving_inputs(x: Tensor, projections: list[Any]) -> tuple[Tensor, ..
     if gate.shape != up.shape:
         return None
     return x, gate, up, weights[-1]
+
+
+def _fp8_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | None:
+    """The weights of gate, up and down, if all three run in fp8 and can pass for their layers."""
+    if not all(is_plain_fp8_linear(layer) and layer.bias is None for layer in projections):
+        return None
+    weights = [layer.weight for layer in projections]
+    if not modes.are_plain_tensors(weights):
+        return None
+    gate, up = weights[:2] if len(weights) == 3 else weights[0].chunk(2)
+    down = weights[-1]
+    if gate.shape != up.shape or gate.dtype is not up.dtype:
+        return None
+    widths = ((gate, x.shape[-1]), (up, x.shape[-1]), (down, gate.shape[0]))
+    if not all(fp8_linear.can_multiply(x, weight, width) for weight, width in widths):
+        return None
+    return gate, up, down
 
 
 def _decoding_weights(x: Tensor, projections: list[Any]) -> Sequence[Tensor] | None:
@@ -159,14 +189,16 @@ def _make_methods(
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not (kernels_accept(args[0]) and guard(self)):
+        projections = checked_projections(self, args[0]) if len(args) == 1 else None
+        if kwargs or not projections:
             return original.forward(self, *args, **kwargs)
         x = args[0]
-        children = self._modules
-        projections = [children[name] for name in projection_names]
+        if self.training and (fp8_weights := _fp8_weights(x, projections)):
+            (x,) = autocast.cast_for_matmul(x)
+            return fp8_layers.gated_mlp(x, fp8_weights, gate_name)
         if torch.is_grad_enabled():
             if inputs := _memory_saving_inputs(x, projections):
-                return _MemorySavingMLP.apply(gate_name, *inputs)
+                return _MemorySavingMLP.apply(gate_name, *inputs, None)
         elif weights := _decoding_weights(x, projections):
             hidden = GATES[gate_name].with_projections(x, *weights)
             return _project(projections[-1], hidden)
@@ -176,7 +208,35 @@ def _make_methods(
             return _project(projections[-1], hidden)
         return _run_layers(apply_gate, projections, x)
 
-    return {"forward": forward}
+    def checked_projections(self: Any, x: Any) -> list[Any] | None:
+        if not (kernels_accept(x) and guard(self)):
+            return None
+        return [self._modules[name] for name in projection_names]
+
+    def plus_residual(self: Any, x: Any, residual: Tensor) -> Any:
+        """residual + self(x), where the last product does the addition."""
+        projections = checked_projections(self, x)
+        if projections and (inputs := _memory_saving_inputs(x, projections)):
+            down_weight = inputs[-1]
+            is_like_result = residual.shape == (*x.shape[:-1], len(down_weight))
+            if is_like_result and residual.dtype is down_weight.dtype and type(residual) is Tensor:
+                return _MemorySavingMLP.apply(gate_name, *inputs, residual)
+            return residual + _MemorySavingMLP.apply(gate_name, *inputs, None)
+        return residual + self.forward(x)
+
+    def fp8_arguments(self: Any, x: Any) -> tuple[Sequence[Tensor], str] | None:
+        """The weights and the gate, if it would run in fp8 on an input like x."""
+        projections = checked_projections(self, x)
+        if projections and (weights := _fp8_weights(x, projections)):
+            return weights, gate_name
+        return None
+
+    # A patched block calls all but the first.
+    return {
+        "forward": forward,
+        "_dsops_plus_residual": plus_residual,
+        "_dsops_fp8_arguments": fp8_arguments,
+    }
 
 
 def _projection_stub(weight: Tensor, bias: Tensor) -> Module:

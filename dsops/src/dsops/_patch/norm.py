@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from dsops._core import autocast
+from dsops._core import autocast, modes
 from dsops._ops import reference
-from dsops._ops.norm import add_norm_op, norm_op
+from dsops._ops.norm import add_norm_op, norm_and_input, norm_op
 from dsops._patch import probe
 from dsops._patch.calls import kernels_accept
 from dsops._patch.guard import Guard
@@ -66,14 +66,34 @@ def _make_methods(
         return original.forward(self, *args, **kwargs)
 
     def add_and_norm(self: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The norm of their sum, and that sum. A patched block calls this."""
+        """The norm of their sum, and that sum."""
         arguments = op_arguments(self, x)
         if arguments and x.dtype is residual.dtype and x.shape == residual.shape:
             return add_norm_op(x, residual, *arguments)
         total = residual + x
         return self.forward(total), total
 
-    return {"forward": forward, "_dsops_add_and_norm": add_and_norm}
+    def norm_and_residual(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of x, and what to use for x in the residual connection."""
+        arguments = None if modes.is_compiling() else op_arguments(self, x)
+        if arguments and x.requires_grad and not modes.needs_dispatcher((x, *arguments)):
+            return norm_and_input(x, *arguments)
+        return self.forward(x), x
+
+    def plain_rms_arguments(self: Any, x: Tensor) -> tuple[Tensor, float] | None:
+        """The weight and eps, if it is an RMS norm with nothing else."""
+        if center or weight_offset or has_bias:
+            return None
+        arguments = op_arguments(self, x)
+        return (arguments[0], eps) if arguments else None
+
+    # A patched block calls all but the first.
+    return {
+        "forward": forward,
+        "_dsops_add_and_norm": add_and_norm,
+        "_dsops_norm_and_residual": norm_and_residual,
+        "_dsops_plain_rms_arguments": plain_rms_arguments,
+    }
 
 
 def _reference_norm(

@@ -3,11 +3,12 @@
 import copyreg
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 from torch.nn import Module
 
-from dsops._patch import activation, attention, block, experts, head, mlp, norm, swap
+from dsops._patch import activation, attention, block, experts, fp8_linear, head, mlp, norm, swap
 from dsops._patch.probe import Unsuitable
 
 # A matcher returns the replacements for a module, or nothing if that is another kind of module. It
@@ -24,29 +25,41 @@ _MATCHERS = (
 # A user expects modules with such class names to be patched, so the report says if they are not.
 _EXPECTED_TO_MATCH = re.compile("norm|mlp|feedforward|experts|attention", re.IGNORECASE)
 
+_Patcher = Callable[[Module], str | None]
+
 
 def _find_replacements(module: Module) -> dict[Module, swap.Replacement]:
     for match in _MATCHERS:
-        replacements = match(module)
-        if any("forward" in vars(target) for target in replacements):
-            raise Unsuitable("its forward has been replaced, as by a device_map or another library")
-        if replacements:
+        if replacements := match(module):
             return replacements
     if _EXPECTED_TO_MATCH.search(type(module).__name__):
         raise Unsuitable("dsops has no op of this shape")
     return {}
 
 
-def patch_module(module: Module) -> str | None:
-    """Patches the module and not its children. Returns the reason if it is left."""
+def _patch(
+    module: Module, find: Callable[[Module], dict[Module, swap.Replacement]], caller: _Patcher
+) -> str | None:
     try:
-        replacements = _find_replacements(module)
+        replacements = find(module)
     except Unsuitable as reason:
         return str(reason)
+    if any("forward" in vars(target) for target in replacements):
+        return "its forward has been replaced, as by a device_map or another library"
     for target, replacement in replacements.items():
         if not swap.is_patched(target):
-            swap.replace(target, replacement, _reduce_patched_module, patch_module)
+            swap.replace(target, replacement, _reduce_patched_module, caller)
     return None
+
+
+def patch_module(module: Module) -> str | None:
+    """Patches the module and not its children. Returns the reason if it is left."""
+    return _patch(module, _find_replacements, patch_module)
+
+
+def patch_for_fp8(module: Module) -> str | None:
+    """The same for a layer that is to train in fp8. Pickles name this function."""
+    return _patch(module, fp8_linear.match, patch_for_fp8)
 
 
 class _VerifiedClass:
@@ -73,21 +86,24 @@ def _reduce_patched_module(module: Any, protocol: int) -> Any:
     create, arguments, *contents = original.__reduce_ex__(module, max(protocol, 2))
     if create is not vars(copyreg)["__newobj__"]:  # the class has a __reduce__, which decides
         return create, arguments, *contents
-    return new_patched_module, (original, _VerifiedClass(type(module))), *contents
+    verified, patch_again = _VerifiedClass(type(module)), type(module)._dsops_patch_again
+    return new_patched_module, (original, verified, patch_again), *contents
 
 
 @functools.cache
-def _class_that_patches_on_loading(original: type) -> Any:
+def _class_that_patches_on_loading(original: type, patch_again: _Patcher) -> Any:
     def set_state(module: Module, state: Any) -> None:
         module.__class__ = original
         module.__setstate__(state)
-        patch_module(module)
+        patch_again(module)
 
     return swap.lookalike_subclass(original, {"__setstate__": set_state})
 
 
-def new_patched_module(original: type, verified: object) -> Any:
+def new_patched_module(
+    original: type, verified: object, patch_again: _Patcher = patch_module
+) -> Any:
     """An empty module for copy or pickle to fill. Pickles name this function."""
     if isinstance(verified, _VerifiedClass):
         return object.__new__(verified.patched_class)
-    return object.__new__(_class_that_patches_on_loading(original))
+    return object.__new__(_class_that_patches_on_loading(original, patch_again))

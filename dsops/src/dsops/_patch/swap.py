@@ -7,7 +7,7 @@ subclass has these attributes:
     _dsops_replacement  the Replacement that it was made from
     _dsops_guard        whether the module is still as it was verified
     _dsops_forward      the forward that dsops gave it, to tell if another has taken its place
-    _dsops_patch_again  patches a module whose class quantize_model has changed
+    _dsops_patch_again  patches a module that is unpickled, or whose class quantize_model changed
 """
 
 from collections.abc import Callable

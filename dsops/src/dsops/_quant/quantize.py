@@ -131,7 +131,7 @@ _DATA = Output("data", _data_shape(same_shape), lambda call: FORMATS[call.format
 _SCALE = Output("scale", _scale_shape(same_shape), lambda call: torch.float32)
 _OFFSET = _SCALE._replace(name="offset", is_present=lambda call: not call.symmetric)
 
-_quantize_op = define(
+quantize_op = define(
     Op(
         "quantize",
         arguments=(
@@ -238,7 +238,7 @@ def quantize(
     if search:
         return search_quantize(x, None, format, group_size, bool(symmetric), scale_dtype)
     seed = new_seed(x) if stochastic else None
-    data, scale, offset = _quantize_op(x, format, group_size, bool(symmetric), seed)
+    data, scale, offset = quantize_op(x, format, group_size, bool(symmetric), seed)
     if symmetric:
         offset = None
     return QuantizedTensor(data, scale, offset, format, group_size, x.shape, x.dtype)
@@ -247,7 +247,7 @@ def quantize(
 def quantize_with_fixed_noise(x: Tensor, format: str, group_size: int) -> QuantizedTensor:
     """Rounds stochastically, with noise that is always the same."""
     seed = torch.zeros(1, dtype=torch.int64, device=x.device)
-    data, scale, _ = _quantize_op(x, format, group_size, True, seed)
+    data, scale, _ = quantize_op(x, format, group_size, True, seed)
     return QuantizedTensor(data, scale, None, format, group_size, x.shape, x.dtype)
 
 

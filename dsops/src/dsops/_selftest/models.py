@@ -15,6 +15,7 @@ from dsops._quant import reference as quant_reference
 from dsops._quant.expert_linear import expert_linear
 from dsops._quant.gated_linear import gated_linear
 from dsops._quant.tensor import FORMATS
+from dsops._selftest import fp8
 from dsops._selftest.compare import (
     TOLERANCE,
     Check,
@@ -160,3 +161,4 @@ def checks(width: int, dtype: torch.dtype, device: str) -> Iterator[Check]:
     q = dsops.quantize(stack, "int4", 32, search=True, scale_dtype=torch.bfloat16)
     yield "gates, with quantized projections", partial(check_quantized_projections, x, q[0], q[1])
     yield "expert_linear", partial(check_expert_linear, x.flatten(0, 1), q, experts)
+    yield from fp8.checks(width, dtype, device)
