@@ -5,9 +5,14 @@ from typing import Any
 import torch
 import transformers
 
-# Layers, width, MLP width, heads, and whether the output layer is the embedding.
-SHAPES = {"1.2B": (16, 2048, 8192, 32, True), "8B": (32, 4096, 14336, 32, False)}
 VOCABULARY = 128256
+LAYERS_OF_8B = "4 layers of the 8B"  # with so small a vocabulary that the loss hardly counts
+# Layers, width, MLP width, heads, vocabulary, and whether the output layer is the embedding.
+SHAPES = {
+    "1.2B": (16, 2048, 8192, 32, VOCABULARY, True),
+    "8B": (32, 4096, 14336, 32, VOCABULARY, False),
+    LAYERS_OF_8B: (4, 4096, 14336, 32, 1024, True),
+}
 # Each has only some of its layers, so that it fits on a GPU twice.
 MIXTURES = {
     "Mixtral 8x7B, 8 of its 32 layers": ("mixtral", {"num_hidden_layers": 8}),
@@ -16,9 +21,9 @@ MIXTURES = {
 
 
 def llama(size: str, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
-    layers, width, wide, heads, is_tied = SHAPES[size]
+    layers, width, wide, heads, vocabulary, is_tied = SHAPES[size]
     config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=wide,
         num_hidden_layers=layers,

@@ -1,4 +1,4 @@
-"""A step of the 1.2B model on 8 x 2048 tokens: forward, backward and torch's fused AdamW."""
+"""A training step on 8 x 2048 tokens: forward, backward and torch's fused AdamW."""
 
 import gc
 import statistics
@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from benchmarks.models import shapes
-from benchmarks.models.ways import WAYS
+from benchmarks.models.ways import ALL_WAYS
 
 ROUNDS, STEPS = 4, 5
 
 
-def stepper(way: str) -> Callable[[], float]:
-    model, batch = shapes.llama("1.2B", "cuda").train(), shapes.tokens(8, 2048, "cuda")
-    WAYS[way](model)
+def stepper(size: str, way: str) -> Callable[[], float]:
+    model = shapes.llama(size, "cuda").train()
+    batch = shapes.tokens(8, 2048, "cuda") % model.config.vocab_size
+    ALL_WAYS[way](model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step() -> float:
@@ -29,20 +30,28 @@ def stepper(way: str) -> Callable[[], float]:
     return step
 
 
-def table(ways: list[str]) -> Iterator[list[Any]]:
+def whole_model(ways: list[str]) -> Iterator[list[Any]]:
+    return _table("1.2B", ways)
+
+
+def wide_layers(ways: list[str]) -> Iterator[list[Any]]:
+    return _table(shapes.LAYERS_OF_8B, ways)
+
+
+def _table(size: str, ways: list[str]) -> Iterator[list[Any]]:
     """Eager goes alone, as it needs most of an 80 GB GPU."""
-    yield ["Training", "ms a step", "Peak GiB", "Loss at steps 1 and 10"]
-    yield from _in_turns([way for way in ways if way == "eager"])
-    yield from _in_turns([way for way in ways if way != "eager"])
+    yield [f"Training {size}", "ms a step", "Peak GiB", "Loss at steps 1 and 10"]
+    yield from _in_turns(size, [way for way in ways if way == "eager"])
+    yield from _in_turns(size, [way for way in ways if way != "eager"])
 
 
-def _in_turns(ways: list[str]) -> Iterator[list[Any]]:
+def _in_turns(size: str, ways: list[str]) -> Iterator[list[Any]]:
     """A GPU at its power limit slows as it warms, which must affect all alike."""
     gc.collect()
     steps, losses, peaks = {}, {}, {}
     for way in ways:
         others = torch.cuda.memory_allocated()
-        steps[way] = stepper(way)
+        steps[way] = stepper(size, way)
         losses[way] = [steps[way]()]
         torch.cuda.reset_peak_memory_stats()
         losses[way].append(steps[way]())

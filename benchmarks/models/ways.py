@@ -1,5 +1,6 @@
 """Ways to speed up a model in place."""
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -30,6 +31,14 @@ def liger(model: Any) -> None:
     model.register_forward_hook(lambda *_: names.update(before))
 
 
+def torchao_float8(model: Any) -> None:
+    """Its default and fastest recipe, with one scale for each tensor, compiled."""
+    from torchao.float8 import convert_to_float8_training
+
+    convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
+    compiled(model)
+
+
 def int4(model: Any, **options: Any) -> None:
     dsops.patch(dsops.quantize_model(model, progress=False, **options))
 
@@ -40,3 +49,9 @@ WAYS: dict[str, Callable[[Any], Any]] = {
     "compile": compiled,
     **({"Liger": liger} if importlib.util.find_spec("liger_kernel") else {}),
 }
+# These change only training.
+FP8_WAYS: dict[str, Callable[[Any], Any]] = {
+    "dsops-fp8": functools.partial(dsops.patch, fp8=True),
+    **({"torchao": torchao_float8} if importlib.util.find_spec("torchao") else {}),
+}
+ALL_WAYS = WAYS | FP8_WAYS
