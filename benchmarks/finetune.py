@@ -39,7 +39,7 @@ def loss_of(model: Any, batch: Tensor) -> Any:
 
 @torch.no_grad()
 def held_out_loss(model: Any, batches: Tensor) -> float:
-    return statistics.mean(loss_of(model.eval(), batch).item() for batch in batches)
+    return statistics.fmean(loss_of(model.eval(), batch).item() for batch in batches)
 
 
 def train(model: Any, batches: Tensor, rate: float) -> list[float]:

@@ -68,7 +68,7 @@ void run(const Fp8Transpose& op, const Call& call) {
       const i64 count = lesser<i64>(kBand, op.rows - first);
       for (i64 i = 0; i < count; ++i) {
         const float* const x = widen_row(isa, op, first + i, task.buffer(0));
-        const float factor = op.factor(first + i, top);
+        const float factor = top == 0.f ? 0.f : op.row_weight(first + i) / top;
 #pragma omp simd
         for (i64 j = 0; j < n; ++j) band[i * n + j] = u8(to_fp8(x[j] * factor));
       }

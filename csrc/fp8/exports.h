@@ -38,6 +38,7 @@ DSOPS_EXPORT(fp8_gate_backward, "gate") {
 
 static void launch_transpose(Args& args, Fp8Transpose op) {
   op.scale = static_cast<float*>(args.dense("scale", {DSOPS_FP32}, op.rows));
+  op.scratch = static_cast<float*>(args.dense("scratch", {DSOPS_FP32}, kFp8ScratchSize));
   op.result = fp8_output(args, "new_codes", "new_scale", op.width, op.padded_rows());
   args.launch(op, op.rows == 0 || op.width == 0);
 }
@@ -61,6 +62,9 @@ DSOPS_EXPORT(fp8_transpose_weights, "first") {
   op.width = args.width();
   op.first = aligned_array(args, "first", dtype, op.first_rows, op.width);
   op.second = aligned_array(args, "second", dtype, op.first_rows, op.width, kOptional);
+  if (op.second && op.first_rows % kFp8Multiple) {
+    refuse("first has %lld rows; expected a multiple of %d", op.first_rows, kFp8Multiple);
+  }
   op.rows = op.second ? 2 * op.first_rows : op.first_rows;
   launch_transpose(args, op);
 }

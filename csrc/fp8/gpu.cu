@@ -11,9 +11,13 @@ void run(const Fp8GateBackward& op, const Call& call) {
 }
 
 void run(const Fp8Transpose& op, const Call& call) {
-  launch(fp8_largest_scale_kernel, {1, dim3(kMaxThreads)}, op, call);
+  launch(fp8_largest_scales_kernel, {kFp8ScratchSize, dim3(512)}, op, call);
   const i64 tiles = ceil_div(op.rows, kTransposeTile) * ceil_div(op.width, kTransposeTile);
-  launch(fp8_transpose_kernel, {tiles, dim3(kTransposeLanes, kTransposeLanes)}, op, call);
+  const auto kernel = op.source == op.kCodes  ? fp8_transpose_kernel<u8>
+                      : op.source == op.kBf16 ? fp8_transpose_kernel<bf16>
+                      : op.source == op.kFp16 ? fp8_transpose_kernel<fp16>
+                                              : fp8_transpose_kernel<float>;
+  launch(kernel, {tiles, dim3(kTransposeLanes, kTransposeLanes)}, op, call);
 }
 
 }  // namespace dsops

@@ -11,6 +11,8 @@ namespace dsops {
 // torch's fp8 product needs this of the dimension that it sums over.
 constexpr int kFp8Multiple = 16;
 
+constexpr int kFp8ScratchSize = 32;
+
 struct Fp8Rows {
   u8* codes;
   float* scale;
@@ -37,6 +39,7 @@ struct Fp8Transpose {
   const float* other_scale;
   float sign;  // of the dither: 1 for one operand, and -1 for the other
   Fp8Rows result;
+  float* scratch;  // kFp8ScratchSize
   i64 first_rows, rows, width;
 
   DSOPS_FN i64 padded_rows() const { return ceil_div(rows, kFp8Multiple) * kFp8Multiple; }
@@ -55,11 +58,8 @@ struct Fp8Transpose {
     return at_most(own, infinity());
   }
 
-  // What a row's elements are multiplied by, given the largest row_scale.
-  DSOPS_FN float factor(i64 row, float largest) const {
-    if (largest == 0.f) return 0.f;
-    return (source == kCodes ? row_scale(row) : 1.f) / largest;
-  }
+  // A row's elements are multiplied by this, and divided by the largest row_scale.
+  DSOPS_FN float row_weight(i64 row) const { return source == kCodes ? row_scale(row) : 1.f; }
 
   template <class Element>
   DSOPS_FN const Element* row_at(i64 row) const {

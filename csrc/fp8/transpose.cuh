@@ -6,41 +6,50 @@
 
 namespace dsops::gpu {
 
-// One block writes the result's scales, which are all the same. The next kernel reads them.
-__global__ void __launch_bounds__(kMaxThreads) fp8_largest_scale_kernel(const Fp8Transpose op) {
+// Each block finds the largest scale of some rows. The next kernel takes the largest of those.
+__global__ void __launch_bounds__(kMaxThreads) fp8_largest_scales_kernel(const Fp8Transpose op) {
   vendor::wait_for_earlier_kernels();
+  vendor::let_next_kernel_start();
   float largest[1] = {0.f};
-#pragma unroll 4
-  for (i64 row = threadIdx.x; row < op.rows; row += kMaxThreads) {
+#pragma unroll 1
+  for (i64 row = blockIdx.x * blockDim.x + threadIdx.x; row < op.rows;
+       row += kFp8ScratchSize * blockDim.x) {
     largest[0] = at_least(op.row_scale(row), largest[0]);
   }
   reduce_max(largest);
-#pragma unroll 1
-  for (i64 row = threadIdx.x; row < op.width; row += kMaxThreads) op.result.scale[row] = largest[0];
+  if (threadIdx.x == 0) op.scratch[blockIdx.x] = largest[0];
 }
 
 // A block takes a square tile, and each of its threads a square of kChunk by kChunk elements.
-constexpr int kTransposeLanes = 16, kTransposeTile = kTransposeLanes * kChunk;
+constexpr int kTransposeLanes = kFp8Multiple, kTransposeTile = kTransposeLanes * kChunk;
 
 template <class Element>
-DSOPS_DEVICE void load_square(const Fp8Transpose& op, i64 row, i64 column,
-                              Floats (&square)[kChunk]) {
-  Raw<Element> raw[kChunk] = {};
-  for_chunk([&](int i) {
-    if (row + i < op.rows && column < op.width) {
-      raw[i] = load(op.row_at<Element>(row + i) + column, Span<kWhole>{});
-    }
-  });
-  for_chunk([&](int i) {
-    if constexpr (sizeof(Element) == 1) {
-      square[i] = unpack_fp8(raw[i]);
-    } else {
-      square[i] = unpack(raw[i]);
-    }
-  });
-}
+struct Square {
+  Raw<Element> rows[kChunk] = {};
 
-__global__ void __launch_bounds__(kTransposeLanes* kTransposeLanes)
+  DSOPS_DEVICE Square(const Fp8Transpose& op, i64 row, i64 column) {
+    if (row >= op.rows || column >= op.width) return;
+    const Element* from = op.row_at<Element>(row) + column;
+    leading<kPart>(op.rows - row).each([&](int i) {
+      rows[i] = load(from, Span<kWhole>{});
+      from += op.width;
+    });
+  }
+
+  DSOPS_DEVICE Floats scaled_row(int i, float factor) const {
+    Floats values;
+    if constexpr (sizeof(Element) == 1) {
+      values = unpack_fp8(rows[i]);
+    } else {
+      values = unpack(rows[i]);
+    }
+    for_chunk([&](int j) { values[j] *= factor; });
+    return values;
+  }
+};
+
+template <class Element>
+__global__ void __launch_bounds__(kTransposeLanes* kTransposeLanes, sizeof(Element) == 1 ? 6 : 2)
     fp8_transpose_kernel(const Fp8Transpose op) {
   vendor::wait_for_earlier_kernels();
   __shared__ float factors[kTransposeTile];
@@ -50,39 +59,39 @@ __global__ void __launch_bounds__(kTransposeLanes* kTransposeLanes)
   const u32 tiles_across = u32(ceil_div(op.width, kTransposeTile));
   const i64 first_row = i64(blockIdx.x / tiles_across) * kTransposeTile;
   const i64 first_column = i64(blockIdx.x % tiles_across) * kTransposeTile;
+  const Square<Element> square(op, first_row + y * kChunk, first_column + x * kChunk);
 
   if (thread < kTransposeTile) {
-    const i64 row = first_row + thread;
-    factors[thread] = row < op.rows ? op.factor(row, op.result.scale[0]) : 0.f;
-  }
-  Floats square[kChunk];
-  const i64 row = first_row + y * kChunk, column = first_column + x * kChunk;
-  if (op.source == op.kCodes) {
-    load_square<u8>(op, row, column, square);
-  } else if (op.source == op.kBf16) {
-    load_square<bf16>(op, row, column, square);
-  } else if (op.source == op.kFp16) {
-    load_square<fp16>(op, row, column, square);
-  } else {
-    load_square<float>(op, row, column, square);
+    static_assert(kFp8ScratchSize == vendor::kWarp);
+    float largest[1] = {op.scratch[thread % vendor::kWarp]};
+    const i64 row = first_row + thread, new_row = first_column + thread;
+    const float weight = row < op.rows ? op.row_weight(row) : 0.f;
+    reduce_lanes(largest, vendor::kWarp, Larger{});
+    factors[thread] = largest[0] == 0.f ? 0.f : weight * reciprocal(largest[0]);
+    if (first_row == 0 && new_row < op.width) op.result.scale[new_row] = largest[0];
   }
   __syncthreads();
 
-  for_chunk([&](int j) {
-    Floats turned;
-    for_chunk([&](int i) { turned[i] = square[i][j] * factors[y * kChunk + i]; });
-    tile[x * kChunk + j][y ^ x] = pack_fp8(turned);
-  });
+  Raw<u8> columns[kChunk];
+#pragma unroll
+  for (int word = 0; word < 2; ++word) {
+    const auto row = [&](int i) {
+      return square.scaled_row(4 * word + i, factors[y * kChunk + 4 * word + i]);
+    };
+    const Floats a = row(0), b = row(1), c = row(2), d = row(3);
+    for_chunk([&](int j) { columns[j].word[word] = pack_fp8(a[j], b[j], c[j], d[j]); });
+  }
+  for_chunk([&](int j) { tile[x * kChunk + j][y ^ x] = columns[j]; });
   __syncthreads();
 
   const i64 new_width = op.padded_rows(), new_column = first_row + x * kChunk;
-  for_chunk([&](int i) {
+  if (new_column >= new_width) return;
+  u8* to = op.result.codes + (first_column + y) * new_width + new_column;
+  const Span<kPart> new_rows = leading<kPart>((op.width - first_column) / kTransposeLanes);
+  new_rows.each([&](int i) {
     const int in_tile = i * kTransposeLanes + y;
-    const i64 new_row = first_column + in_tile;
-    if (new_row < op.width && new_column < new_width) {
-      store(op.result.codes + new_row * new_width + new_column, Span<kWhole>{},
-            tile[in_tile][x ^ (in_tile / kChunk)]);
-    }
+    store(to, Span<kWhole>{}, tile[in_tile][x ^ (in_tile / kChunk)]);
+    to += kTransposeLanes * new_width;
   });
 }
 

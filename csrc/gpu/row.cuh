@@ -33,9 +33,6 @@ struct Place : Span<F> {
 // slots for them in all.
 constexpr int kLooseLanes = 2 * kChunk;
 
-// A second pass over a wide row finds more of it in L2 if it starts with what was read last.
-enum Direction { kForwards, kBackwards };
-
 // A thread with no row takes width 0: it touches nothing but still joins the reductions.
 // Chunks beyond the K held ones are fetched Batch at a time; with 0, there are none.
 template <Fit F, int K, int Batch, int Singles = F == kLoose>
@@ -76,16 +73,12 @@ struct Row {
 
   // Calls body(place, fetch(place)).
   template <class Fetch, class Body>
-  DSOPS_DEVICE void each_beyond(Fetch fetch, Body body, Direction direction = kForwards) const {
+  DSOPS_DEVICE void each_beyond(Fetch fetch, Body body) const {
     if constexpr (kOverflows) {
       const int step = blockDim.x * kChunk;
       const i64 end = width - (F == kLoose ? kChunk - 1 : 0);
-      const bool is_forwards = direction == kForwards;
-      i64 first = K * step + threadIdx.x * kChunk + head;
-      if (!is_forwards) first += width / (Batch * step) * (Batch * step);
 #pragma unroll 1
-      for (; is_forwards ? first < end : first >= K * step;
-           first += is_forwards ? Batch * step : -Batch * step) {
+      for (i64 first = K * step + threadIdx.x * kChunk + head; first < end; first += Batch * step) {
         const int left = int(lesser<i64>(end - first, 1 << 30));
         const auto at = [&](int b) { return Chunk{{left - b * step}, first + b * step, -1}; };
         decltype(fetch(at(0))) fetched[Batch];
@@ -126,10 +119,9 @@ DSOPS_DEVICE auto hold(R row, Fetch fetch, Prepare prepare) {
   } held;
   row.each_held([&](auto at) { fetched[at.slot] = fetch(at); });
   row.each_held([&](auto at) { held.slot[at.slot] = prepare(at, fetched[at.slot]); });
-  return [=](auto f, Direction direction = kForwards) {
+  return [=](auto f) {
     row.each_held([&](auto at) { f(at, held.slot[at.slot]); });
-    row.each_beyond(
-        fetch, [&](At at, const auto& loaded) { f(at, prepare(at, loaded)); }, direction);
+    row.each_beyond(fetch, [&](At at, const auto& loaded) { f(at, prepare(at, loaded)); });
   };
 }
 

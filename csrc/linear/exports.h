@@ -23,6 +23,10 @@ DSOPS_EXPORT(linear, "x") {
   op.rows = args.rows();
   op.experts.count = 1;
   op.bias = args.table("bias", op.features);
+  if (const dsops_view* scratch = args.view("scratch", {DSOPS_FP32}, kOptional)) {
+    op.scratch_size = elements(*scratch);
+    op.scratch = static_cast<float*>(args.dense("scratch", {DSOPS_FP32}, op.scratch_size));
+  }
   read_codes(args, op, op.features, true);
   args.launch(op, op.rows == 0 || op.features == 0);
 }

@@ -41,6 +41,8 @@ struct Linear {
   T* y;
   i64 rows, features;
   Experts experts;
+  float* scratch;  // may be null; it lets the Hopper kernel share out its work more evenly
+  i64 scratch_size;
 
   // With a second weight U, which is quantized like W, y = activation(x W^T) * (x U^T).
   Weight up;

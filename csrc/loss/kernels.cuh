@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(const Cro
   if (threadIdx.x == 0 && index < op.rows) op.loss[index] = counts ? terms.loss : 0.f;
   if (!op.dlogits) return;
 
-  const auto write_gradient = [&](auto at, const Floats& z) {
+  each([&](auto at, const Floats& z) {
     Floats dz{};
     at.each([&](int j) { dz[j] = terms.of_exponential * exponential(z[j] - top[0]); });
     if (op.smoothing != 0.f) {
@@ -64,8 +64,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) cross_entropy_kernel(const Cro
     }
     if (op.cap != 0.f) at.each([&](int j) { dz[j] *= op.slope_of_cap(z[j]); });
     store(op.dlogits + index * op.width + at.column, at, counts ? pack<T>(dz) : Raw<T>{});
-  };
-  each(write_gradient, kBackwards);
+  });
 }
 
 constexpr int kScaleThreads = 256;

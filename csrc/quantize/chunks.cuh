@@ -26,15 +26,16 @@ struct Reach {
   }
 };
 
-DSOPS_DEVICE Raw<u8> pack_fp8(const Floats& x) {
-  const auto four = [&](int j) {
+DSOPS_DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 #if defined(DSOPS_HAS_FP8)
-    return vendor::pack_fp8(x[j], x[j + 1]) | vendor::pack_fp8(x[j + 2], x[j + 3]) << 16;
+  return vendor::pack_fp8(a, b) | vendor::pack_fp8(c, d) << 16;
 #else
-    return vendor::low_bytes(to_fp8(x[j]), to_fp8(x[j + 1]), to_fp8(x[j + 2]), to_fp8(x[j + 3]));
+  return vendor::low_bytes(to_fp8(a), to_fp8(b), to_fp8(c), to_fp8(d));
 #endif
-  };
-  return {{four(0), four(4)}};
+}
+
+DSOPS_DEVICE Raw<u8> pack_fp8(const Floats& x) {
+  return {{pack_fp8(x[0], x[1], x[2], x[3]), pack_fp8(x[4], x[5], x[6], x[7])}};
 }
 
 DSOPS_DEVICE Floats unpack_fp8(const Raw<u8>& codes) {

@@ -1,5 +1,3 @@
-#include <type_traits>
-
 #include "gpu/launch.cuh"
 #include "quantize/dequantize.cuh"
 #include "quantize/exports.h"
@@ -39,12 +37,9 @@ void run(const Quantizer<T, P>& op, const Call& call) {
 
 template <class T>
 void run(const Search<T>& op, const Call& call) {
-  const auto dtype = std::is_same_v<T, float>  ? Scales::kFp32
-                     : std::is_same_v<T, fp16> ? Scales::kFp16
-                                               : Scales::kBf16;
   const AnySearch any{
       {{nullptr, op.x.strides}, op.importance, op.data, op.scale, op.offset, op.layout},
-      {const_cast<T*>(op.x.data), dtype}};
+      {const_cast<T*>(op.x.data), scales_dtype(T{})}};
   launch(search_kernel, {ceil_div(op.layout.groups(), kSearchThreads), dim3(kSearchThreads)}, any,
          call);
 }

@@ -39,4 +39,8 @@ struct Scales {
   }
 };
 
+DSOPS_FN constexpr Scales::Dtype scales_dtype(float) { return Scales::kFp32; }
+DSOPS_FN constexpr Scales::Dtype scales_dtype(fp16) { return Scales::kFp16; }
+DSOPS_FN constexpr Scales::Dtype scales_dtype(bf16) { return Scales::kBf16; }
+
 }  // namespace dsops

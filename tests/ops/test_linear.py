@@ -223,3 +223,21 @@ X, Q = torch.ones(3, 7), dsops.quantize(torch.ones(5, 7), "int4")
 def test_bad_input_is_named(name, call):
     with pytest.raises((TypeError, ValueError), match=f"^{name} "):
         call()
+
+
+@needs_gpu
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(("rows", "features"), [(1001, 4362), (190, 19002), (701, 15002)])
+def test_tiles_that_pass_from_block_to_block(rows, features, scheme):
+    """These shapes have a last wave of few tiles. The portable kernel ignores the scratch."""
+    x = torch.randn(rows, 4128, device="cuda").bfloat16()
+    q = dsops.quantize(torch.randn(features, 4128, device="cuda") / 50, scheme[0], 96, scheme[1])
+    bias = torch.randn(features, device="cuda").bfloat16()
+    check_linear(x, q, bias)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = dsops.linear(x, q, bias)
+    for _ in range(3):  # each replay finds the flags and sums of the one before
+        x.normal_()
+        graph.replay()
+        assert torch.equal(replayed, dsops.linear(x, q, bias))

@@ -86,6 +86,18 @@ DSOPS_DEVICE Words load_from_block(u32 address, u32 rank) {
   return w;
 }
 
+// What its block wrote before a thread raises a flag, any thread can read after waiting for that.
+DSOPS_DEVICE void raise_flag(u32* flag) {
+  asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
+DSOPS_DEVICE void wait_for_flag(const u32* flag) {
+  asm volatile(
+      "{.reg .pred is_down; .reg .u32 value; again: ld.acquire.gpu.global.u32 value, [%0];"
+      " setp.eq.u32 is_down, value, 0; @is_down bra again;}" ::"l"(flag)
+      : "memory");
+}
+
 // For the threads that have not ended.
 DSOPS_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

@@ -10,7 +10,8 @@
 // - eight decode and multiply (multiply.cuh).
 //
 // If there are enough tiles, each block stays and takes several, and loads the next while it writes
-// one. Otherwise each tile's width is split, and the parts are added in a fixed order.
+// one. It may hand a tile that it has begun to the next block. Otherwise each tile's width is
+// split, and the parts are added in a fixed order.
 #pragma once
 
 #include "linear/hopper/op.h"
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = __shfl_sync(0xffffffffu, threadIdx.x / vendor::kWarp, 0);
   if (threadIdx.x == 0) {
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {
-      init_barrier(each.is_full(), 1 + vendor::kWarp);  // the copies, and each lane's factors
+      init_barrier(each.is_full(), 1 + S::kFillingLanes);  // the first is for the copies
       init_barrier(each.is_free(), kMultiplyingWarps);
     }
     show_barriers_to_copies();
@@ -52,6 +53,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
 #endif
+}
+
+__global__ void lower_flags_kernel(const HandOver op) {
+  vendor::let_next_kernel_start();
+  vendor::wait_for_earlier_kernels();
+  op.flags[threadIdx.x] = 0;
 }
 
 }  // namespace dsops::hopper

@@ -94,13 +94,18 @@ static void launch_shape(const Linear<T>& op, const Problem& problem, const Tili
   product.steps = int(steps(problem, tiling));
   product.second_half = tiling.second_half;
 
-  const i64 tiles = i64(product.chunks) * product.feature_tiles;
+  const i64 count = tiles(problem, tiling);
   const i64 multiprocessors = attribute(cudaDevAttrMultiProcessorCount, call);
   const i64 blocks =
-      tiling.parts() > 1 ? tiles * tiling.cluster_size : lesser(tiles, multiprocessors);
+      tiling.parts() > 1 ? count * tiling.cluster_size : lesser(count, multiprocessors);
+  if (tiling.hands_over) {
+    float* const flags = op.scratch + HandOver::sum_count(blocks, S::kRows);
+    product.hand_over = {int(blocks + count % blocks), op.scratch, reinterpret_cast<u32*>(flags)};
+    gpu::launch(lower_flags_kernel, {1, dim3(blocks)}, product.hand_over, call);
+  }
   gpu::launch(hopper_linear_kernel<T, S>,
-              {blocks, dim3(kThreads), tiling.cluster_size, S::kStages * (S::kStageBytes + 16)},
-              product, call);
+              {blocks, dim3(kThreads), tiling.cluster_size, S::kStages * S::kAllOfStage}, product,
+              call);
 }
 
 template <class T, Format Q, int Index = 0>
@@ -123,7 +128,7 @@ static bool suits(const Linear<T>& op) {
       !op.x.strides.jumps && (op.rows == 1 || op.x.strides.pitch >= layout.width);
   const bool can_store_pairs = op.features % 2 == 0 && u64(op.y) % 4 == 0;
   return has_whole_blocks && fits_32_bits && has_plain_rows && can_store_pairs &&
-         gpu::whole_chunks(layout.width, op.x, op.data, op.up.data);
+         gpu::whole_chunks(layout.width, op.x, op.data, op.up.data, op.scratch);
 }
 
 template <class T>
@@ -131,8 +136,8 @@ bool try_launch(const Linear<T>& op, const Call& call) {
   if (!suits(op) || !is_wanted_on(call)) return false;
   const Format format = op.layout.floating ? kFp8 : op.layout.bits == 8 ? kInt8 : kInt4;
   const bool has_long_groups = op.layout.group_size % 128 == 0 && !op.offset;
-  const Problem problem{format,     op.rows,       op.features,    op.layout.width,
-                        op.experts, op.is_gated(), has_long_groups};
+  const Problem problem{format,     op.rows,       op.features,     op.layout.width,
+                        op.experts, op.is_gated(), op.scratch_size, has_long_groups};
   if (is_portable_kernel_faster(problem)) return false;
   const Tiling tiling = best_tiling(problem, [&](int cluster_size) {
     if (cluster_size == 1) return attribute(cudaDevAttrMultiProcessorCount, call);

@@ -3,7 +3,7 @@
 
 #include "gpu/chunk.cuh"
 #include "linear/hopper/decode.cuh"
-#include "linear/hopper/schedule.cuh"
+#include "linear/hopper/hand_over.cuh"
 
 namespace dsops::hopper {
 
@@ -15,10 +15,6 @@ DSOPS_DEVICE int row_of_codes(int which, bool is_gated) {
   return is_gated ? which * kHalfFeatures + own_quad() : 2 * own_quad() + which;
 }
 
-// For each eight rows, a lane has four sums: two rows with its first weight, then with its second.
-template <class S>
-using Sums = float[S::kRows / 2];
-
 // What a lane reads from a stage for a block of 32 columns, for its two weights.
 template <class S>
 struct Block {
@@ -29,7 +25,8 @@ struct Block {
   } factors;
   Words codes[2][kPieces];
 
-  DSOPS_DEVICE void read(const u8* stage, int block, bool is_gated) {
+  DSOPS_DEVICE void read(const Ring<S>& ring, int block, bool is_gated) {
+    const u8* const stage = ring.stage();
 #pragma unroll
     for (int weight = 0; weight < 2; ++weight) {
       // The copy has swizzled the pieces, so that eight rows lie in different banks.
@@ -42,7 +39,7 @@ struct Block {
       }
     }
     const int word = block * S::kFactorPitch + 2 * own_quad();
-    factors = *reinterpret_cast<const Factors*>(stage + S::kFactorsAt + 4 * word);
+    factors = *reinterpret_cast<const Factors*>(ring.factors() + word);
   }
 
   // The first operand of the product with the block's first or second 16 columns.
@@ -66,8 +63,7 @@ DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, bool is_gated, Su
   Block<S> blocks[kBatchBlocks];
   const auto read_batch = [&](int batch) {
 #pragma unroll
-    for (int i = 0; i < kBatchBlocks; ++i)
-      blocks[i].read(ring.stage(), batch * kBatchBlocks + i, is_gated);
+    for (int i = 0; i < kBatchBlocks; ++i) blocks[i].read(ring, batch * kBatchBlocks + i, is_gated);
   };
   ring.wait_until_full();
   read_batch(0);
@@ -187,14 +183,16 @@ DSOPS_DEVICE void add_parts(const Writer<T, S>& write, int rows, bool halves_spl
 
 template <class T, class S>
 DSOPS_DEVICE void multiply_and_write(const Product<T>& op, Ring<S> ring, int warp) {
-  const Steps steps(op.steps);
   const bool halves_split = has_few_rows(S::kRows) && op.second_half == kMoreColumns;
   const int x_at = halves_split && warp >= kMultiplyingWarps / 2 ? S::kXBytes : 0;
-  for_each_tile(op, [&](const Tile& tile) {
+  const bool hands_over = can_hand_over(S::kRows) && op.hand_over.tiles;
+  for_each_tile<S>(op, [&](const Tile& tile) {
     Sums<S> sums = {};
+    if (hands_over && tile.steps.begin > 0) take_sums<S>(op.hand_over, sums);
     pin(sums);
-    multiply<T>(ring, steps.end - steps.begin, x_at, is_gated<S>(op), sums);
+    multiply<T>(ring, tile.steps.end - tile.steps.begin, x_at, is_gated<S>(op), sums);
     pin(sums);
+    if (hands_over && tile.steps.end < op.steps) return give_sums<S>(op.hand_over, sums);
     const Writer<T, S> write(op, tile);
     if (vendor::cluster_size() > 1 || halves_split) {
       return add_parts<T, S>(write, tile.rows, halves_split, sums, ring.stages);

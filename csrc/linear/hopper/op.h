@@ -12,6 +12,7 @@ constexpr int kTileFeatures = 16 * kMultiplyingWarps;
 constexpr int kHalfFeatures = kTileFeatures / 2;  // those of the four warps of one wgmma
 constexpr int kBlockColumns = 32;                 // these always lie in one group
 constexpr int kBoxColumns = 64;                   // of x: 128 bytes, which wgmma can swizzle
+constexpr int kSpanBlocks = 8;                    // whose scales are loaded together
 constexpr int kMostParts = 8;                     // that a tile's width is split into
 constexpr int kSharedBytes = 227 * 1024, kMostStages = 8;
 
@@ -32,6 +33,19 @@ enum SecondHalf {
 
 DSOPS_FN constexpr bool has_few_rows(int tile_rows) { return tile_rows <= 64; }
 
+// Tiles of more rows take long enough to be worth handing from one block to the next.
+DSOPS_FN constexpr bool can_hand_over(int tile_rows) { return tile_rows > 128; }
+
+// Where each block leaves the sums of a tile that the next block finishes, and says that it has.
+struct HandOver {
+  int tiles;  // how many of the first tiles are shared out by steps; may be 0
+  float* sums;
+  u32* flags;
+
+  static i64 sum_count(i64 blocks, int tile_rows) { return blocks * tile_rows * kTileFeatures; }
+  static i64 size(i64 blocks, int tile_rows) { return sum_count(blocks, tile_rows) + blocks; }
+};
+
 // A tile of y has Rows rows. A stage holds what one step along the width needs.
 template <Format Q, int Rows>
 struct Shape {
@@ -40,20 +54,31 @@ struct Shape {
   static constexpr int kBlocks = kColumns / kBlockColumns, kBoxes = kColumns / kBoxColumns;
   static constexpr int kFeatureBytes = kColumns / kPerWord<Q> * 4;
 
-  // A stage has x's boxes, the codes, and a word of factors for each block and feature.
+  static constexpr int kSpanSteps = kSpanBlocks / kBlocks;
+  // How many halves of the tile a warp loads a span's scales for, and how many lanes fill a stage.
+  static constexpr int kTurnHalves = kSpanSteps == 1 ? 2 : 1;
+  static constexpr int kFillingLanes = 2 / kTurnHalves * vendor::kWarp / kSpanSteps;
+
+  // A stage has x's boxes and the codes.
   static constexpr int kBoxBytes = Rows * 128, kXBytes = kBoxes * kBoxBytes;
   static constexpr int kCodesAt = has_few_rows(Rows) ? 2 * kXBytes : kXBytes;
-  static constexpr int kFactorsAt = kCodesAt + kTileFeatures * kFeatureBytes;
-  // The padding puts a warp's stores into different banks.
-  static constexpr int kFactorPitch = kTileFeatures + vendor::kWarp / kBlocks;
-  static constexpr int kStageBytes = (kFactorsAt + 4 * kBlocks * kFactorPitch + 1023) / 1024 * 1024;
+  static constexpr int kStageBytes = kCodesAt + kTileFeatures * kFeatureBytes;
+  // Its factors are a word for each block and feature. They follow the last stage, and the padding
+  // puts a warp's stores for a span into different banks. Two barriers for each stage come last.
+  static constexpr int kFactorPitch = kTileFeatures + vendor::kWarp / kSpanBlocks;
+  static constexpr int kFactorBytes = 4 * kBlocks * kFactorPitch;
+  static constexpr int kAllOfStage = kStageBytes + kFactorBytes + 16;
 
-  // Two barriers for each stage follow the last one.
-  static constexpr int kStagesThatFit = kSharedBytes / (kStageBytes + 16);
+  static constexpr int kStagesThatFit = kSharedBytes / kAllOfStage;
   static constexpr int kStages = kStagesThatFit < kMostStages ? kStagesThatFit : kMostStages;
-  static_assert(kStages >= kScaleWarps, "see fill_factors");
+  static_assert(kStageBytes % 1024 == 0, "for the swizzling");
+  static_assert(kStages > kTurnHalves * kSpanSteps, "see fill_factors");
   static_assert(kStages * kStageBytes >= 4 * Rows * kTileFeatures, "see add_parts");
 };
+
+// For each eight rows, a lane has four sums: two rows with its first weight, then with its second.
+template <class S>
+using Sums = float[S::kRows / 2];
 
 // The driver's description of a matrix and of the boxes that are copied out of it.
 struct alignas(64) TensorMap {
@@ -73,6 +98,7 @@ struct Product {
   int chunk_rows;              // a tile's rows, or 1 for scattered experts
   int chunks, feature_tiles, steps;
   SecondHalf second_half;
+  HandOver hand_over;
   int activation;
 
   DSOPS_FN int tile_features() const {

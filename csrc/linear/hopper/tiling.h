@@ -15,12 +15,14 @@ struct Problem {
   i64 rows, features, width;
   Experts experts;
   bool is_gated;
+  i64 scratch_size;
   bool has_long_groups;  // of a multiple of 128 columns, with no offsets
 };
 
 struct Tiling {
   int tile_rows, cluster_size;
   SecondHalf second_half;
+  bool hands_over;  // see for_each_tile
 
   // A block of a split tile takes only that one.
   int parts() const { return second_half == kMoreColumns ? 2 * cluster_size : cluster_size; }
@@ -45,19 +47,33 @@ inline i64 steps(const Problem& problem, const Tiling& tiling) {
   return ceil_div(problem.width, tiling.second_half == kMoreColumns ? 2 * columns : columns);
 }
 
-inline bool is_possible(const Problem& problem, const Tiling& tiling) {
+inline i64 tiles(const Problem& problem, const Tiling& tiling) {
+  return ceil_div(problem.rows, chunk_rows(problem, tiling.tile_rows)) *
+         feature_tiles(problem, tiling);
+}
+
+inline bool is_possible_to_hand_over(const Problem& problem, const Tiling& tiling, int blocks) {
+  return can_hand_over(tiling.tile_rows) && tiling.parts() == 1 && !problem.experts.of_row &&
+         tiles(problem, tiling) > blocks &&
+         problem.scratch_size >= HandOver::size(blocks, tiling.tile_rows);
+}
+
+// `at_once` is how many of its clusters the GPU runs at the same time.
+inline bool is_possible(const Problem& problem, const Tiling& tiling, int at_once) {
+  if (at_once == 0) return false;
+  if (tiling.hands_over && !is_possible_to_hand_over(problem, tiling, at_once)) return false;
   if (problem.is_gated != (tiling.second_half == kUpWeight)) return false;
   if (tiling.second_half != kMoreFeatures && !has_few_rows(tiling.tile_rows)) return false;
   return tiling.cluster_size <= steps(problem, tiling) &&
          tiling.parts() <= (has_runs(problem) ? 1 : kMostParts);
 }
 
-// `at_once` is how many of its clusters the GPU runs at the same time.
 inline double estimated_time(const Problem& problem, const Tiling& tiling, int at_once) {
   const int rows = tiling.tile_rows;
   const i64 chunks = ceil_div(problem.rows, chunk_rows(problem, rows));
   const double runs_in_chunk = has_runs(problem) ? 1 + double(problem.experts.count) / chunks : 1;
-  const i64 waves = ceil_div(chunks * feature_tiles(problem, tiling), at_once);
+  const i64 count = tiles(problem, tiling);
+  const double waves = tiling.hands_over ? double(count) / at_once : ceil_div(count, at_once);
   const i64 own_columns =
       ceil_div(steps(problem, tiling), tiling.cluster_size) * step_columns(problem.format, rows);
 
@@ -66,7 +82,9 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
   const double writing = 0.3 + 0.006 * rows;
   const double adding = tiling.parts() == 1 ? 0 : 0.8 + 0.015 * rows;
   const double starts = tiling.parts() == 1 ? 1 : waves;
-  return 2.5 * starts + waves * runs_in_chunk * (own_columns * each_column + writing + adding);
+  const double handing_over = tiling.hands_over ? 2 + 0.025 * rows : 0;
+  return 2.5 * starts + handing_over +
+         waves * runs_in_chunk * (own_columns * each_column + writing + adding);
 }
 
 // It starts about 2 us sooner. That decides for a few rows of a small layer, if the layer has
@@ -87,10 +105,12 @@ Tiling best_tiling(const Problem& problem, ClustersAtOnce clusters_at_once) {
     const int at_once = clusters_at_once(cluster_size);
     for (const int tile_rows : kTileRows) {
       for (const SecondHalf second_half : {kMoreFeatures, kMoreColumns, kUpWeight}) {
-        const Tiling tiling{tile_rows, cluster_size, second_half};
-        if (at_once == 0 || !is_possible(problem, tiling)) continue;
-        const double time = estimated_time(problem, tiling, at_once);
-        if (time < least_time) best = tiling, least_time = time;
+        for (const bool hands_over : {false, true}) {
+          const Tiling tiling{tile_rows, cluster_size, second_half, hands_over};
+          if (!is_possible(problem, tiling, at_once)) continue;
+          const double time = estimated_time(problem, tiling, at_once);
+          if (time < least_time) best = tiling, least_time = time;
+        }
       }
       if (tile_rows >= problem.rows) break;
     }

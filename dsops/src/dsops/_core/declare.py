@@ -103,7 +103,7 @@ class Op(NamedTuple):
     outputs: Sequence[Output] = (Output("y"),)
     gradient: Gradient | None = None
     check: Callable[[Call], None] = lambda call: None  # what the declarations cannot express
-    scratch_size: Callable[[Call], int] | None = None  # in fp32 elements
+    scratch_size: Callable[[Call], int] | None = None  # in fp32 elements; 0 for none
     unsharded_dims: Callable[[Call], int] = lambda call: 1  # how many last ones must not be split
     # Computes the outputs from torch's ops and others of ours, or returns None to use the kernel.
     composite: Callable[[Call], Any] = lambda call: None

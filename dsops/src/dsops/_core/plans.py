@@ -109,8 +109,8 @@ def make_plan(op: Op, args: Sequence[Any]) -> Plan:
             add_allocation(output.name, tuple(output.shape(call)), output.dtype(call))
         else:
             allocations.append(None)
-    if op.scratch_size:
-        add_allocation("scratch", (op.scratch_size(call),), torch.float32)
+    if op.scratch_size and (size := op.scratch_size(call)):
+        add_allocation("scratch", (size,), torch.float32)
 
     numbers = [
         (option.name, option.to_number(value))

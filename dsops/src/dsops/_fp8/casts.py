@@ -14,6 +14,7 @@ from dsops._ops.gates import GATES
 from dsops._quant.quantize import add_rms_norm_quantize, quantize_op, swiglu_quantize
 
 MULTIPLE = 16  # every width is a multiple of this, as torch's fp8 product requires
+_TRANSPOSE_SCRATCH_SIZE = 32
 
 
 class Fp8Rows(NamedTuple):
@@ -88,6 +89,7 @@ _transpose_op = define(
             ),
             _SCALE._replace(name="new_scale", shape=lambda call: (call.codes.shape[1], 1)),
         ),
+        scratch_size=lambda call: _TRANSPOSE_SCRATCH_SIZE,
     )
 )
 _transpose_weights_op = define(
@@ -105,6 +107,7 @@ _transpose_weights_op = define(
             ),
             _SCALE._replace(name="new_scale", shape=lambda call: (call.first.shape[1], 1)),
         ),
+        scratch_size=lambda call: _TRANSPOSE_SCRATCH_SIZE,
     )
 )
 

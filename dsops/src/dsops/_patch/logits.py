@@ -211,9 +211,10 @@ class _SummedLoss(torch.autograd.Function):
 
 def deferred_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """linear(x, weight, bias), deferred."""
+    x = x.clone()  # autograd keeps this copy too, so the original can be freed
     inputs = autocast.cast_for_matmul(x, weight, bias)
-    copies: list[Tensor | None] = []
-    for original, tensor in zip((x, weight, bias), inputs, strict=True):
+    copies: list[Tensor | None] = [inputs[0].detach()]
+    for original, tensor in zip((weight, bias), inputs[1:], strict=True):
         if original is None:
             copies.append(None)
         elif tensor is not original:  # autocast has made a copy

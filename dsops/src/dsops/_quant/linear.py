@@ -19,7 +19,7 @@ from dsops._core.declare import (
     float_input,
     no_shared_dims,
 )
-from dsops._core.launch import row_count
+from dsops._core.launch import ceil_div, row_count
 from dsops._core.registry import define
 from dsops._ops import matmul
 from dsops._quant.quantize import (
@@ -75,6 +75,18 @@ def _max_rows_for_kernel(call: Call) -> int:
     if can_use_hopper_kernel(call.x, features, call.group_size):
         return _MAX_ROWS_ON_HOPPER
     return 128 if can_use_tensor_cores(call, features) else 4
+
+
+def _scratch_size(call: Call) -> int:
+    """Room for each multiprocessor to hand a tile's sums to the next, if there are more tiles."""
+    x, features = call.x, call.data.shape[0]
+    if not can_use_hopper_kernel(x, features, call.group_size):
+        return 0
+    multiprocessors: int = torch.cuda.get_device_properties(x.device).multi_processor_count
+    most_tiles = ceil_div(row_count(x), 160) * ceil_div(features, 128)
+    if row_count(x) <= 128 or most_tiles <= multiprocessors:
+        return 0
+    return multiprocessors * (256 * 128 + 1)
 
 
 def _features_per_chunk(x: Tensor, width: int) -> int:
@@ -156,6 +168,7 @@ _linear_op: Callable[..., Tensor] = define(
         outputs=[Output("y", lambda call: (*call.x.shape[:-1], call.data.shape[0]))],
         gradient=Gradient(_save, _gradients),
         check=check_width,
+        scratch_size=_scratch_size,
         composite=_unless_kernel_suits,
     )
 )

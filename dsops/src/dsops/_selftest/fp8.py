@@ -1,6 +1,6 @@
 """Checks of the casts that fp8 training has beside the quantizers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from dsops._quant.quantize import dequantize_op
 from dsops._selftest.compare import TOLERANCE, Check, assert_within
 
 _LARGEST_CODE = 448
-_EXACT_GATES = {
+_EXACT_GATES: dict[str, Callable[..., Tensor]] = {
     "swiglu": reference.swiglu,
     "geglu, tanh": reference.geglu,
     "geglu, exact": partial(reference.geglu, approximate="none"),
@@ -81,4 +81,4 @@ def checks(width: int, dtype: torch.dtype, device: str) -> Iterator[Check]:
     gate_inputs = (x[:7].bfloat16() for x in (a, b, c))
     yield "fp8, gradients of gates", partial(check_gate_backward, *gate_inputs)
     yield "fp8, transposed pairs", partial(check_transpose_pair, a, b[:, : casts.MULTIPLE])
-    yield "fp8, transposed weights", partial(check_transpose_weights, a, b)
+    yield "fp8, transposed weights", partial(check_transpose_weights, a[:80], b[:80])
