@@ -5,6 +5,7 @@ import pickle
 
 import peft
 import pytest
+import tiny_configs
 import torch
 from families import (
     FAMILIES,
@@ -188,6 +189,12 @@ def test_lora_over_fp8(order, device, launched):
     assert "fp8_gate_backward" in launched and "fp8_transpose" not in launched
 
 
+def test_an_output_layer_with_an_adapter_stays_wide():
+    config = peft.LoraConfig(target_modules=["lm_head"])
+    report = dsops.patch(peft.get_peft_model(model_of("llama", vocab_size=208), config), fp8=True)
+    assert "output layer" in report.left["base_model.model.lm_head.base_layer"]
+
+
 def test_fp8_under_torch_compile(device, launched):
     model, _ = fp8_pair("llama", device, use_cache=False, num_hidden_layers=1)
     expected = results(model, batch_of(device))
@@ -246,3 +253,40 @@ def test_the_report_says_which_layers_get_fp8(monkeypatch, launched):
         model(torch.randn(512, 528))
     with pytest.raises(TypeError, match="fp8 must be True or False, not 'no'"):
         dsops.patch(model, fp8="no")
+
+
+def rounded_to_fp8(x):
+    scale = x.detach().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    return x + ((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale - x).detach()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny_configs.FAMILIES)
+def test_every_family_trains(family):
+    """Some magnify errors a lot, so fp8 is judged by plain torch that rounds the same operands."""
+    tokens = torch.randint(3, tiny_configs.VOCABULARY, (2, 24))
+
+    def gradients():
+        torch.manual_seed(0)
+        model.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    try:
+        model = tiny_configs.tiny_model(family).train()
+        gradients()  # BigBird and RWKV change themselves on this first call
+    except Exception as error:
+        pytest.skip(f"the unpatched model cannot be built small or trained: {error}")
+    exact = gradients()
+    dsops.patch(model)
+    assert_same([gradients()], [exact], tolerance=1e-3)
+
+    report = dsops.patch(model, fp8=True)
+    error = (gradients() - exact).norm()
+    dsops.unpatch(model)
+    for name, layer in model.named_modules():
+        if report.replaced.get(name) == FP8:
+            layer.forward = lambda x, layer=layer: functional.linear(
+                rounded_to_fp8(x), rounded_to_fp8(layer.weight), layer.bias
+            )
+    assert error <= 2 * (gradients() - exact).norm() + 0.1 * exact.norm()

@@ -61,11 +61,13 @@ def _make_methods(original: Any, _: Guard) -> Methods:
 
 
 def output_layers(model: Module) -> set[Module]:
-    found = set()
+    """They include the layer that an adapter wraps."""
+    found: set[Module] = set()
     for module in model.modules():
         get_layer: Any = getattr(type(module), "get_output_embeddings", None)
-        if get_layer is not None:
-            found.add(get_layer(module))
+        layer = get_layer(module) if get_layer else None
+        if isinstance(layer, Module):
+            found.update(layer.modules())
     return found
 
 
