@@ -48,7 +48,6 @@ void run(const Fp8GateBackward& op, const Call& call) {
 template <class Isa>
 static const float* widen_row(Isa isa, const Fp8Transpose& op, i64 row, float* buffer) {
   if (op.source == op.kFp32) return op.row_at<float>(row);
-  if (op.source == op.kFp16) return widen(isa, op.row_at<fp16>(row), buffer, op.width);
   if (op.source == op.kBf16) return widen(isa, op.row_at<bf16>(row), buffer, op.width);
   const u8* const codes = op.row_at<u8>(row);
 #pragma omp simd

@@ -54,10 +54,8 @@ DSOPS_EXPORT(fp8_transpose, "scale") {
 }
 
 DSOPS_EXPORT(fp8_transpose_weights, "first") {
-  const dsops_dtype dtype = args.first().dtype;
-  Fp8Transpose op{dtype == DSOPS_FP32   ? Fp8Transpose::kFp32
-                  : dtype == DSOPS_FP16 ? Fp8Transpose::kFp16
-                                        : Fp8Transpose::kBf16};
+  const dsops_dtype dtype = args.view("first", {DSOPS_FP32, DSOPS_BF16})->dtype;
+  Fp8Transpose op{dtype == DSOPS_FP32 ? Fp8Transpose::kFp32 : Fp8Transpose::kBf16};
   op.first_rows = args.rows();
   op.width = args.width();
   op.first = aligned_array(args, "first", dtype, op.first_rows, op.width);

@@ -15,7 +15,6 @@ void run(const Fp8Transpose& op, const Call& call) {
   const i64 tiles = ceil_div(op.rows, kTransposeTile) * ceil_div(op.width, kTransposeTile);
   const auto kernel = op.source == op.kCodes  ? fp8_transpose_kernel<u8>
                       : op.source == op.kBf16 ? fp8_transpose_kernel<bf16>
-                      : op.source == op.kFp16 ? fp8_transpose_kernel<fp16>
                                               : fp8_transpose_kernel<float>;
   launch(kernel, {tiles, dim3(kTransposeLanes, kTransposeLanes)}, op, call);
 }

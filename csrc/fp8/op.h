@@ -30,7 +30,7 @@ struct Fp8GateBackward {
 // Transposes a matrix. Its rows become the dimension that a product sums over, where torch takes no
 // scales. So they all get the largest of their scales, and zeros fill them up to kFp8Multiple.
 struct Fp8Transpose {
-  enum Source { kFp32, kFp16, kBf16, kCodes };
+  enum Source { kFp32, kBf16, kCodes };
   Source source;
   const void *first, *second;  // the rows from `first_rows` on are in `second`
   const float* scale;

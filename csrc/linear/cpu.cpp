@@ -1,3 +1,5 @@
+#include <functional>
+
 #include "cpu/parallel.h"
 #include "linear/exports.h"
 
@@ -40,16 +42,16 @@ static const float* widen_scales(Isa isa, Scales from, float* buffer, i64 n) {
 }
 
 // Each lane of a vector takes a word of codes. So x is dealt into planes, plane j holding what
-// meets code j of each word, and no code ever changes lanes.
-template <Format Q, class T, class Isa>
-static void multiply(Isa isa, const Linear<T>& op, const Weight& weight, i64 row, Task task,
+// meets code j of each word, and no code ever changes lanes. `first` is the weight's row for the
+// task's first feature.
+template <Format Q, class Isa>
+static void multiply(Isa isa, const float* x, const Weight& weight, i64 first, Task task,
                      float* y) {
   constexpr int kPer = kPerWord<Q>;
-  const Layout& layout = op.layout;
+  const Layout& layout = weight.layout;
   const i64 width = layout.width, words = width / kPer, groups = layout.groups_per_row;
   const i64 pitch =
       ceil_div(words, kLine) * kLine + kLine;  // which keeps planes in other cache sets
-  const float* const x = widen(isa, op.x[row], task.buffer(0), width);
   float *const planes = task.buffer(1), *const scale = task.buffer(2), *const sums = task.buffer(3);
   for (i64 w = 0; w < words; ++w) {
     for (int j = 0; j < kPer; ++j) planes[j * pitch + w] = x[w * kPer + j];
@@ -60,7 +62,6 @@ static void multiply(Isa isa, const Linear<T>& op, const Weight& weight, i64 row
   }
   // Columns past the last whole word go one by one, as do all if a word can span two groups.
   const i64 whole_words = groups == 1 || layout.group_size % kPer == 0 ? words : 0;
-  const i64 first = op.experts[row] * op.features + task.begin;
   for (i64 feature = first; feature < first + task.end - task.begin; ++feature) {
     const u8* const data = weight.data + feature * layout.bytes(width);
     const float* scales =
@@ -89,8 +90,13 @@ static void multiply(Isa isa, const Linear<T>& op, const Weight& weight, i64 row
   }
 }
 
-template <class T>
-void run(const Linear<T>& op, const Call& call) {
+// The products are large, so they are compiled once. Each dtype supplies these two functions.
+struct RowsInFloat {
+  std::function<const float*(i64 row, float* buffer)> read_x;
+  std::function<void(i64 row, const Task&, float* y)> write_y;
+};
+
+static void multiply_rows(const Linear<float>& op, const RowsInFloat& rows, const Call& call) {
   const Layout& layout = op.layout;
   const i64 room = std::max(layout.width + 16 * kLine, op.features);
   parallel(call, {op.features, layout.width * op.rows, 7, room}, [&](auto isa, Task task) {
@@ -98,25 +104,46 @@ void run(const Linear<T>& op, const Call& call) {
     float *const y = task.buffer(4), *const up = task.buffer(6);
     for (i64 row = 0; row < op.rows; ++row) {
       std::fill_n(y, n, 0.f);
+      const float* const x = rows.read_x(row, task.buffer(0));
+      const i64 first = op.experts[row] * op.features + task.begin;
       const int weights = op.experts[row] == kNoExpert ? 0 : op.is_gated() ? 2 : 1;
+#pragma GCC unroll 1
       for (int i = 0; i < weights; ++i) {
         float* const product = i == 0 ? y : up;
         if (layout.floating) {
-          multiply<kFp8>(isa, op, op.weight(i), row, task, product);
+          multiply<kFp8>(isa, x, op.weight(i), first, task, product);
         } else if (layout.bits == 8) {
-          multiply<kInt8>(isa, op, op.weight(i), row, task, product);
+          multiply<kInt8>(isa, x, op.weight(i), first, task, product);
         } else {
-          multiply<kInt4>(isa, op, op.weight(i), row, task, product);
+          multiply<kInt4>(isa, x, op.weight(i), first, task, product);
         }
       }
       for (i64 i = 0; op.is_gated() && i < n; ++i) y[i] = gated(op.activation, y[i], up[i]);
-      if (op.bias.data) {
-        const float* bias = widen_table<T>(isa, op.bias, task.begin, task.buffer(0), n);
-        write(isa, y, y, n, [=](i64 i) { return y[i] + bias[i]; });
-      }
-      narrow(isa, y, op.y + row * op.features + task.begin, n);
+      rows.write_y(row, task, y);
     }
   });
+}
+
+template <class T>
+void run(const Linear<T>& op, const Call& call) {
+  const auto read_x = [&](i64 row, float* buffer) {
+    return widen(Baseline{}, op.x[row], buffer, op.layout.width);
+  };
+  const auto write_y = [&](i64 row, const Task& task, float* y) {
+    const i64 n = task.end - task.begin;
+    if (op.bias.data) {
+      const float* bias = widen_table<T>(Baseline{}, op.bias, task.begin, task.buffer(0), n);
+      for (i64 i = 0; i < n; ++i) y[i] += bias[i];
+    }
+    narrow(Baseline{}, y, op.y + row * op.features + task.begin, n);
+  };
+  Linear<float> in_float{{}, op.data, op.scale, op.offset, op.layout};
+  in_float.rows = op.rows;
+  in_float.features = op.features;
+  in_float.experts = op.experts;
+  in_float.up = op.up;
+  in_float.activation = op.activation;
+  multiply_rows(in_float, {read_x, write_y}, call);
 }
 
 template <class T>

@@ -24,8 +24,11 @@ void run(const Quantizer<T, P>& op, const Call& call) {
     return row_geometry(layout.groups(), layout.group_size, held, least_lanes);
   };
   const bool is_held = fits(layout.group_size, kHeld<T>);
-  if (is_held && aligned && whole_chunks(layout.group_size)) {
-    return launch(quantize_kernel<T, P, WholeGroup<T>>, groups(kHeld<T>), op, call);
+  // The norm gets here only with unusual groups, which are not worth a kernel of their own.
+  if constexpr (P != kAddRmsNorm) {
+    if (is_held && aligned && whole_chunks(layout.group_size)) {
+      return launch(quantize_kernel<T, P, WholeGroup<T>>, groups(kHeld<T>), op, call);
+    }
   }
   if constexpr (P == kInput) {
     if (is_held && layout.bits == 8 && !op.seed) {

@@ -71,7 +71,7 @@ def test_the_op_suite_passes(arch, tmp_path):
     env = {"PYTHONPATH": str(tmp_path), "EMULATED_ARCH": arch}
     suite = [
         f"tests/ops/test_{name}.py"
-        for name in ("values", "memory", "quantize", "adamw", "loss", "linear")
+        for name in ("values", "memory", "quantize", "adamw", "loss", "linear", "fp8")
     ]
     output = run(sys.executable, "-m", "pytest", "-q", *suite, cwd=ROOT, env=env).stdout
     assert int(re.search(r"(\d+) passed", output)[1]) > 400

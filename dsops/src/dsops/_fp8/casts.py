@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsops._core import modes
-from dsops._core.declare import Call, Input, Op, Option, Output, float_input
+from dsops._core.declare import Call, Input, Op, Option, Output
 from dsops._core.launch import ceil_div
 from dsops._core.registry import define
 from dsops._ops.gates import GATES
@@ -96,7 +96,7 @@ _transpose_weights_op = define(
     Op(
         "fp8_transpose_weights",
         arguments=(
-            float_input("first")._replace(layout="dense"),
+            Input("first", dtypes=lambda call: (torch.float32, torch.bfloat16), layout="dense"),
             Input("second", optional=True, layout="dense"),
             Input("scale", lambda call: (_weight_rows(call), 1), _fp32, layout="dense"),
         ),
@@ -152,9 +152,11 @@ def transpose_pair(a: Fp8Rows, b: Fp8Rows) -> tuple[Fp8Rows, Fp8Rows]:
     )
 
 
-def _aligned(weight: Tensor) -> Tensor:
-    """A weight that is a view of a flat buffer may start anywhere."""
+def _readable(weight: Tensor) -> Tensor:
+    """Few models train fp16 weights, so those have no kernel. A view may start anywhere."""
     weight = weight.detach()
+    if weight.dtype is torch.float16:
+        return weight.bfloat16()
     if modes.is_compiling() or modes.needs_dispatcher((weight,)) or weight.data_ptr() % 16 == 0:
         return weight
     return weight.clone()
@@ -162,5 +164,5 @@ def _aligned(weight: Tensor) -> Tensor:
 
 def transpose_weights(first: Tensor, second: Tensor | None, scale: Tensor) -> Fp8Rows:
     """The cast of cat([first, second]).T. `scale` is what `cast` gave for their rows."""
-    second = None if second is None else _aligned(second)
-    return Fp8Rows(*_transpose_weights_op(_aligned(first), second, scale))
+    second = None if second is None else _readable(second)
+    return Fp8Rows(*_transpose_weights_op(_readable(first), second, scale))

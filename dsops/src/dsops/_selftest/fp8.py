@@ -71,6 +71,8 @@ def check_transpose_weights(first: Tensor, second: Tensor | None) -> None:
     tolerance = TOLERANCE[torch.float32]
     largest = (stacked.double().abs().max() / _LARGEST_CODE).expand(result.scale.shape)
     assert_within(0, result.scale, largest, tolerance * largest)
+    if stacked.dtype is torch.float16:
+        tolerance += 2**-8  # of its rounding to bf16
     _assert_is_cast(0, result, _transposed_and_padded(stacked.double()), tolerance)
 
 
