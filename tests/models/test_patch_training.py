@@ -129,8 +129,9 @@ def test_fp8_is_near_the_unpatched_model(family, device, launched):
     )
 
 
-def test_fp8_gives_the_numbers_of_its_layers_one_by_one(device, launched):
+def test_fp8_gives_the_numbers_of_its_layers_one_by_one(device, launched, monkeypatch):
     """A hook on each layer turns off all that is fused or shared."""
+    monkeypatch.setattr(shared_input, "MIN_ELEMENTS", 2**60)  # which does not hold for fp8
     model, _ = fp8_pair("llama", device, torch.bfloat16)
     fused = results(model, batch_of(device))
     assert launched.count("quantize") == 2 * (7 + 2 + 5)  # weights, inputs and gradients

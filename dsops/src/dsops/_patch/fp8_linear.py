@@ -13,7 +13,7 @@ from dsops._patch.guard import Guard
 from dsops._patch.shared_input import SharedInput
 from dsops._patch.swap import Methods, Replacement
 
-# Below these, the casts take longer than the products save.
+# Below these, the casts take longer than the products save on the GPU.
 MIN_FEATURES = 512
 MIN_ROWS = 512
 

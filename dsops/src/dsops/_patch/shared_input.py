@@ -18,8 +18,8 @@ from dsops._fp8 import casts, layers
 from dsops._ops.matmul import column_sums
 from dsops._patch import calls
 
-# With fewer, the host's extra work takes longer than the passes that it saves.
-MIN_ELEMENTS = 2**22
+# With fewer, the host's extra work takes longer than the passes that it saves, except in fp8.
+MIN_ELEMENTS = 2**25
 
 _PROJECTION_NAMES = ("q_proj", "k_proj", "v_proj")
 _LINEAR = torch._C._nn.linear
@@ -93,9 +93,11 @@ def can_share(attention: Module, x: Any) -> bool:
     """Hooks and adapters on the projections never get to see a SharedInput."""
     if modes.is_compiling() or type(x) is not Tensor or not x.requires_grad:
         return False
-    if x.numel() < MIN_ELEMENTS or not calls.kernels_accept(x) or modes.needs_dispatcher((x,)):
+    projections = [attention._modules.get(name) for name in _PROJECTION_NAMES]
+    if x.numel() < MIN_ELEMENTS and not calls.is_plain_fp8_linear(projections[0]):
         return False
-    projections = (attention._modules.get(name) for name in _PROJECTION_NAMES)
+    if not calls.kernels_accept(x) or modes.needs_dispatcher((x,)):
+        return False
     return all(calls.is_plain_linear(layer) for layer in projections)
 
 

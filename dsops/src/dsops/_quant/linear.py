@@ -32,6 +32,8 @@ from dsops._quant.quantize import (
 from dsops._quant.tensor import QuantizedTensor
 
 _MAX_ROWS_ON_HOPPER = 6144
+# Blocks that hand tiles over are at different columns, so each reads x alone. L2 has to hold it.
+_MAX_ELEMENTS_TO_HAND_OVER = 20 * 2**20
 
 
 def _weight_shape(call: Call) -> Sequence[int]:
@@ -81,6 +83,8 @@ def _scratch_size(call: Call) -> int:
     """Room for each multiprocessor to hand a tile's sums to the next, if there are more tiles."""
     x, features = call.x, call.data.shape[0]
     if not can_use_hopper_kernel(x, features, call.group_size):
+        return 0
+    if x.numel() > _MAX_ELEMENTS_TO_HAND_OVER:
         return 0
     multiprocessors: int = torch.cuda.get_device_properties(x.device).multi_processor_count
     most_tiles = ceil_div(row_count(x), 160) * ceil_div(features, 128)
