@@ -29,7 +29,7 @@ def test_its_products_overlap_and_its_sums_stay_in_registers(tmp_path):
     compiler = ("nvcc", "-ccbin", os.environ["CXX"], f"-I{CSRC}")
     log = run(*compiler, *options, "kernels.cu", cwd=tmp_path).stdout
     assert "Performance Loss" not in log
-    assert re.findall(r"(\d+) bytes spill stores", log) == ["0", "0"]
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * 3  # with lower_flags_kernel
 
 
 @pytest.mark.parametrize(
