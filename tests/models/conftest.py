@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from families import record_launches
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
@@ -12,3 +13,8 @@ def device(request):
 @pytest.fixture(params=["float32", "float16", "bfloat16"])
 def dtype(request):
     return getattr(torch, request.param)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    return record_launches(monkeypatch)

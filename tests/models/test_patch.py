@@ -14,7 +14,6 @@ from families import (
     batch_of,
     model_of,
     pair,
-    record_launches,
     results,
 )
 from torch import nn
@@ -22,11 +21,6 @@ from torch import nn
 import dsops
 
 FAMILIES_WITH_PLAIN_BLOCKS = ("llama", "mistral", "qwen2", "qwen3", "gemma")
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    return record_launches(monkeypatch)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,7 +8,7 @@ import runpy
 import peft
 import pytest
 import torch
-from families import assert_same, batch_of, model_of, pair, record_launches, results
+from families import assert_same, batch_of, model_of, pair, results
 from torch import nn
 from transformers.integrations import moe
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
@@ -17,11 +17,6 @@ import dsops
 
 SPARSE = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1}
 NAME = "model.layers.0.mlp.experts"
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    return record_launches(monkeypatch)
 
 
 def assert_same_results(models, device="cpu", **options):

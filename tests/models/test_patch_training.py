@@ -14,7 +14,6 @@ from families import (
     batch_of,
     model_of,
     pair,
-    record_launches,
     results,
 )
 from torch import nn
@@ -34,11 +33,6 @@ def _tiny_models_count_as_large(monkeypatch):
     monkeypatch.setattr(shared_input, "MIN_ELEMENTS", 0)
     monkeypatch.setattr(fp8_linear, "MIN_FEATURES", 32)
     monkeypatch.setattr(fp8_linear, "MIN_ROWS", 16)
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    return record_launches(monkeypatch)
 
 
 def fp8_pair(*args, **kwargs):

@@ -51,6 +51,10 @@ def same_dtype_or_fp32(call: Call) -> Collection[torch.dtype]:
     return (call.first.dtype, torch.float32)
 
 
+def only_fp32(call: Call) -> Collection[torch.dtype]:
+    return (torch.float32,)
+
+
 def no_shared_dims(call: Call) -> Mapping[int, int]:
     return {}
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from dsops._core import modes
-from dsops._core.declare import Call, Input, Op, Option, Output
+from dsops._core.declare import Call, Input, Op, Option, Output, only_fp32
 from dsops._core.launch import ceil_div
 from dsops._core.registry import define
 from dsops._ops.gates import GATES
+from dsops._ops.matmul import as_rows
 from dsops._quant.quantize import add_rms_norm_quantize, quantize_op, swiglu_quantize
 
 MULTIPLE = 16  # every width is a multiple of this, as torch's fp8 product requires
@@ -26,10 +27,6 @@ class Fp8Rows(NamedTuple):
 
 def _bf16(call: Call) -> Collection[torch.dtype]:
     return (torch.bfloat16,)
-
-
-def _fp32(call: Call) -> Collection[torch.dtype]:
-    return (torch.float32,)
 
 
 def _one_per_row(call: Call) -> Sequence[int]:
@@ -72,7 +69,7 @@ _transpose_op = define(
     Op(
         "fp8_transpose",
         arguments=(
-            Input("scale", dtypes=_fp32, layout="dense"),
+            Input("scale", dtypes=only_fp32, layout="dense"),
             Input(
                 "codes",
                 shape=lambda call: (call.scale.shape[0], call.codes.shape[-1]),
@@ -98,7 +95,7 @@ _transpose_weights_op = define(
         arguments=(
             Input("first", dtypes=lambda call: (torch.float32, torch.bfloat16), layout="dense"),
             Input("second", optional=True, layout="dense"),
-            Input("scale", lambda call: (_weight_rows(call), 1), _fp32, layout="dense"),
+            Input("scale", lambda call: (_weight_rows(call), 1), only_fp32, layout="dense"),
         ),
         outputs=(
             _CODES._replace(
@@ -112,12 +109,8 @@ _transpose_weights_op = define(
 )
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x.detach().reshape(-1, x.shape[-1])
-
-
 def cast(x: Tensor) -> Fp8Rows:
-    codes, scale, _ = quantize_op(_as_rows(x), "fp8", x.shape[-1], True, None)
+    codes, scale, _ = quantize_op(as_rows(x.detach()), "fp8", x.shape[-1], True, None)
     return Fp8Rows(codes, scale)
 
 
@@ -145,7 +138,10 @@ def gate_backward(gate: Tensor, up: Tensor, dy: Tensor, gate_name: str) -> tuple
 
 
 def transpose_pair(a: Fp8Rows, b: Fp8Rows) -> tuple[Fp8Rows, Fp8Rows]:
-    """Matrices c and d for which c @ d.T is a.T @ b. They are no transposes one by one."""
+    """Matrices c and d for which c @ d.T is a.T @ b.
+
+    c is a.T with each column times some factor, and d is b.T with that column divided by it.
+    """
     return (
         Fp8Rows(*_transpose_op(a.scale, a.codes, b.scale, False)),
         Fp8Rows(*_transpose_op(b.scale, b.codes, a.scale, True)),

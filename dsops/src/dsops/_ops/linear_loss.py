@@ -27,6 +27,7 @@ from dsops._core.declare import (
     column_input,
     float_input,
     no_shared_dims,
+    only_fp32,
     save_arguments,
 )
 from dsops._core.launch import DTYPES, ceil_div
@@ -36,7 +37,9 @@ from dsops._ops import loss, matmul
 
 def rows_per_chunk(x: Tensor, classes: int) -> int:
     """Each chunk passes over all of dweight, so there are few. Each fills a GPU's 128-row tiles."""
-    max_rows = max(2**28 // classes, 2048) if x.is_cuda else max(2**24 // classes, 256)
+    max_logits = 2**28 if x.is_cuda else 2**24
+    rows_always_allowed = 2048 if x.is_cuda else 256
+    max_rows = max(max_logits // classes, rows_always_allowed)
     chunks = max(ceil_div(len(x), max_rows), 4)
     tiles = max(ceil_div(len(x), 128 * chunks), 1)
     return 128 * tiles
@@ -122,13 +125,13 @@ def _save_unit_gradients(outputs: Sequence[Tensor], *args: Any) -> Saved:
     return outputs[1:], _dtypes(args[:3])
 
 
-# Torch's product has no vectorized kernel for these dtypes, and takes three times as long.
+# torch.mul has no vectorized kernel that reads fp32 and writes another dtype.
 _scale_gradient_op: Callable[..., Tensor] = define(
     Op(
         "scale_gradient",
         arguments=(
-            Input("x", dtypes=lambda call: (torch.float32,), layout="dense"),
-            Input("factor", lambda call: (1,), lambda call: (torch.float32,), layout="dense"),
+            Input("x", dtypes=only_fp32, layout="dense"),
+            Input("factor", lambda call: (1,), only_fp32, layout="dense"),
             Option("dtype", "ScalarType", to_number=None),
         ),
         outputs=[Output("y", dtype=lambda call: call.dtype)],

@@ -24,6 +24,10 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     if bias is None:
         torch.mm(x, weight.T, out=out)

@@ -82,10 +82,14 @@ def _save_norm(
 
 
 def _norm_gradients(
-    tensors: Sequence[Any], constants: Sequence[Any], needs_grad: Sequence[bool], dy: Tensor
+    tensors: Sequence[Any],
+    constants: Sequence[Any],
+    needs_grad: Sequence[bool],
+    dy: Tensor,
+    dresidual: Tensor | None = None,
 ) -> Gradients:
     x, weight = tensors
-    dx, dweight, dbias = norm_backward_op(x, weight, dy, None, *constants)
+    dx, dweight, dbias = norm_backward_op(x, weight, dy, dresidual, *constants)
     return dx, dweight if needs_grad[1] else None, dbias if needs_grad[2] else None
 
 
@@ -143,10 +147,9 @@ class _NormAndInput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dresidual: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dweight, dbias = norm_backward_op(*ctx.saved_tensors, dy, dresidual, *ctx.constants)
-        _, needs_dweight, needs_dbias, *options = ctx.needs_input_grad
-        gradients = (dx, dweight if needs_dweight else None, dbias if needs_dbias else None)
-        return *gradients, *[None] * len(options)
+        needs_grad = ctx.needs_input_grad
+        gradients = _norm_gradients(ctx.saved_tensors, ctx.constants, needs_grad, dy, dresidual)
+        return *gradients, None, None, None  # the last three are for the options
 
 
 def norm_and_input(*args: Any) -> tuple[Tensor, Tensor]:

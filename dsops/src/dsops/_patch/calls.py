@@ -46,7 +46,7 @@ _MODULE_CALL = _if_defined_in(module_source, Module.__call__)
 _MODULE_CALL_IMPL = _if_defined_in(module_source, Module._call_impl)
 _LINEAR_FORWARD = _if_defined_in(linear_source, Linear.forward)
 _QUANTIZED_FORWARD = QuantizedLinear.forward
-_FUNCTIONAL_LINEAR = torch._C._nn.linear
+FUNCTIONAL_LINEAR = torch._C._nn.linear
 
 
 def only_runs_forward(module: Module) -> bool:
@@ -66,7 +66,7 @@ def quickest_callable(module: Module) -> Callable[..., Any]:
 
 
 def linear_is_unmodified() -> bool:
-    return Linear.forward is _LINEAR_FORWARD and functional.linear is _FUNCTIONAL_LINEAR
+    return Linear.forward is _LINEAR_FORWARD and functional.linear is FUNCTIONAL_LINEAR
 
 
 def _is_fp8_class(layer_class: Any) -> bool:

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from torch import Tensor
 from torch.nn import Linear, Module
 
 from dsops._core import autocast, modes
@@ -18,12 +17,12 @@ MIN_FEATURES = 512
 MIN_ROWS = 512
 
 
-def _is_large(weight: Tensor) -> bool:
-    return weight.dim() == 2 and min(weight.shape) >= MIN_FEATURES
-
-
-def _has_whole_multiples(weight: Tensor) -> bool:
-    return weight.shape[0] % casts.MULTIPLE == 0 and weight.shape[1] % casts.MULTIPLE == 0
+def _reason_to_leave(out_features: int, in_features: int) -> str | None:
+    if min(out_features, in_features) < MIN_FEATURES:
+        return f"fp8 is no faster with under {MIN_FEATURES} features"
+    if out_features % casts.MULTIPLE or in_features % casts.MULTIPLE:
+        return f"fp8 needs its features in multiples of {casts.MULTIPLE}"
+    return None
 
 
 def can_multiply(x: Any, weight: Any, width: int) -> bool:
@@ -32,7 +31,7 @@ def can_multiply(x: Any, weight: Any, width: int) -> bool:
         return False
     if not modes.are_plain_tensors((x, weight)) or modes.in_transform():
         return False
-    if not (_is_large(weight) and _has_whole_multiples(weight) and weight.shape[1] == width):
+    if weight.dim() != 2 or weight.shape[1] != width or _reason_to_leave(*weight.shape):
         return False
     if x.numel() < max(MIN_ROWS * x.shape[-1], 1) or weight.device != x.device:
         return False
@@ -77,8 +76,6 @@ def match(module: Module) -> dict[Module, Replacement]:
         if isinstance(module, Linear) or class_name == "Conv1D":
             raise probe.Unsuitable(f"fp8 takes only a torch.nn.Linear, and this is a {class_name}")
         return {}
-    if min(module.in_features, module.out_features) < MIN_FEATURES:
-        raise probe.Unsuitable(f"fp8 is no faster with under {MIN_FEATURES} features")
-    if module.in_features % casts.MULTIPLE or module.out_features % casts.MULTIPLE:
-        raise probe.Unsuitable(f"fp8 needs its features in multiples of {casts.MULTIPLE}")
+    if reason := _reason_to_leave(module.out_features, module.in_features):
+        raise probe.Unsuitable(reason)
     return {module: Replacement("fp8 products in training", _make_methods)}

@@ -15,6 +15,7 @@ from dsops._core import autocast, modes
 from dsops._core.launch import DTYPES
 from dsops._fp8 import layers as fp8_layers
 from dsops._ops.gates import GATES
+from dsops._ops.matmul import as_rows
 from dsops._patch import dependencies, fp8_linear, probe
 from dsops._patch.calls import (
     is_plain_fp8_linear,
@@ -41,10 +42,6 @@ _saved_tensor_hooks = getattr(
 )
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 class _MemorySavingMLP(torch.autograd.Function):
     """Keeps two of the three wide tensors. The gate's backward kernel writes the third again."""
 
@@ -66,7 +63,7 @@ class _MemorySavingMLP(torch.autograd.Function):
         if residual is None:
             return functional.linear(hidden, down_weight)
         y = residual.new_empty(residual.shape)
-        torch.addmm(_as_rows(residual), _as_rows(hidden), down_weight.T, out=_as_rows(y))
+        torch.addmm(as_rows(residual), as_rows(hidden), down_weight.T, out=as_rows(y))
         return y
 
     @staticmethod
@@ -74,9 +71,9 @@ class _MemorySavingMLP(torch.autograd.Function):
         x, gate, up, gate_weight, up_weight, down_weight = ctx.saved_tensors
         _, needs_dx, needs_dgate_weight, needs_dup_weight, _, needs_dresidual = ctx.needs_input_grad
         dresidual = dy if needs_dresidual else None
-        x_rows, dy = _as_rows(x), _as_rows(dy)
+        x_rows, dy = as_rows(x), as_rows(dy)
         dgate, dup, hidden = GATES[ctx.gate_name].backward_and_forward(
-            _as_rows(gate), _as_rows(up), dy @ down_weight
+            as_rows(gate), as_rows(up), dy @ down_weight
         )
         ddown_weight = dy.T @ hidden
         del hidden  # before the other gradients are allocated

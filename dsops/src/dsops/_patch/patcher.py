@@ -38,7 +38,7 @@ def _find_replacements(module: Module) -> dict[Module, swap.Replacement]:
 
 
 def _patch(
-    module: Module, find: Callable[[Module], dict[Module, swap.Replacement]], caller: _Patcher
+    module: Module, find: Callable[[Module], dict[Module, swap.Replacement]], patch_again: _Patcher
 ) -> str | None:
     try:
         replacements = find(module)
@@ -48,7 +48,7 @@ def _patch(
         return "its forward has been replaced, as by a device_map or another library"
     for target, replacement in replacements.items():
         if not swap.is_patched(target):
-            swap.replace(target, replacement, _reduce_patched_module, caller)
+            swap.replace(target, replacement, _reduce_patched_module, patch_again)
     return None
 
 

@@ -22,7 +22,6 @@ from dsops._patch import calls
 MIN_ELEMENTS = 2**25
 
 _PROJECTION_NAMES = ("q_proj", "k_proj", "v_proj")
-_LINEAR = torch._C._nn.linear
 
 
 class _LinearAndInput(torch.autograd.Function):
@@ -58,7 +57,7 @@ class SharedInput(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _LINEAR and len(args) == 3 and not kwargs:
+        if func is calls.FUNCTIONAL_LINEAR and len(args) == 3 and not kwargs:
             x, weight, bias = args
             is_projection = type(x) is cls and modes.are_plain_tensors((weight, bias))
             if is_projection and weight.dim() == 2 and x.can_continue():

@@ -34,6 +34,9 @@ from dsops._quant.tensor import QuantizedTensor
 _MAX_ROWS_ON_HOPPER = 6144
 # Blocks that hand tiles over are at different columns, so each reads x alone. L2 has to hold it.
 _MAX_ELEMENTS_TO_HAND_OVER = 20 * 2**20
+# The Hopper kernel hands over tiles of 160 to 256 rows, which it uses for more than 128 rows.
+_TILE_FEATURES, _MIN_TILE_ROWS, _MAX_TILE_ROWS = 128, 160, 256
+_MAX_ROWS_WITHOUT_HAND_OVER = 128
 
 
 def _weight_shape(call: Call) -> Sequence[int]:
@@ -87,10 +90,11 @@ def _scratch_size(call: Call) -> int:
     if x.numel() > _MAX_ELEMENTS_TO_HAND_OVER:
         return 0
     multiprocessors: int = torch.cuda.get_device_properties(x.device).multi_processor_count
-    most_tiles = ceil_div(row_count(x), 160) * ceil_div(features, 128)
-    if row_count(x) <= 128 or most_tiles <= multiprocessors:
+    most_tiles = ceil_div(row_count(x), _MIN_TILE_ROWS) * ceil_div(features, _TILE_FEATURES)
+    if row_count(x) <= _MAX_ROWS_WITHOUT_HAND_OVER or most_tiles <= multiprocessors:
         return 0
-    return multiprocessors * (256 * 128 + 1)
+    sums_and_flag = _MAX_TILE_ROWS * _TILE_FEATURES + 1
+    return multiprocessors * sums_and_flag
 
 
 def _features_per_chunk(x: Tensor, width: int) -> int:

@@ -1,7 +1,7 @@
 """Group-wise quantization, alone and fused with the op that produces its input."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from dsops._core.declare import (
     ShapeRule,
     column_input,
     float_input,
+    only_fp32,
     same_shape,
 )
 from dsops._core.launch import DTYPES, ceil_div, new_seed, row_count
@@ -30,10 +31,6 @@ LAYOUT_OPTIONS = (
     Option("format", "str", to_number=_FORMAT_NAMES.index),
     Option("group_size", "SymInt", to_number=lambda size: min(size, 2**62)),
 )
-
-
-def _fp32(call: Call) -> Collection[torch.dtype]:
-    return (torch.float32,)
 
 
 def _data_shape(wide_shape: ShapeRule) -> ShapeRule:
@@ -68,7 +65,7 @@ def quantized_inputs(wide_shape: ShapeRule) -> tuple[Input, Input, Input]:
         layout="dense",
         label="q.scale",
     )
-    offset = scale._replace(name="offset", dtypes=_fp32, optional=True, label="q.offset")
+    offset = scale._replace(name="offset", dtypes=only_fp32, optional=True, label="q.offset")
     return data, scale, offset
 
 
@@ -149,7 +146,7 @@ _search_op = define(
         "search_quantize",
         arguments=(
             float_input("x"),
-            Input("importance", shape=None, dtypes=_fp32, optional=True, layout="broadcast"),
+            Input("importance", shape=None, dtypes=only_fp32, optional=True, layout="broadcast"),
             *LAYOUT_OPTIONS,
             Option("symmetric", "bool", to_number=None),
             Option("scale_dtype", "ScalarType", to_number=None),
