@@ -67,7 +67,8 @@ DSOPS_DEVICE u32 pack_fp16(float low, float high) {
 // PTX stands in for cuda_fp16.h and cuda_bf16.h, whose contents vary with the toolkit, the arch and
 // the -D__CUDA_NO_HALF* flags.
 
-// Every kernel starts with this, because `launch` may start it before the one ahead has finished.
+// Every kernel calls this before it touches memory, because `launch` may start it before the one
+// ahead has finished.
 DSOPS_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

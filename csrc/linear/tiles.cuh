@@ -214,6 +214,9 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op, int first_row, int
     vendor::end_batch_of_copies();
     next_byte += step_bytes, uncopied -= step_bytes, to_fill = after(to_fill);
   };
+  // Nothing above touches memory, so all of it can run while the kernel before this one ends.
+  vendor::wait_for_earlier_kernels();
+  vendor::let_next_kernel_start();
 #pragma unroll 1
   for (int stage = 1; stage < op.stages; ++stage) {
     fill([&](auto copy) {
@@ -257,7 +260,7 @@ template <class T, Format Q, int Tiles, bool ScalesAfter = false>
 __global__ void __launch_bounds__(kTileThreads, Tiles < 8 ? 2 : 1)
     tiled_linear_kernel(const TiledLinear<T> op) {
 #if defined(DSOPS_HAS_TENSOR_CORES)
-  vendor::wait_for_earlier_kernels();
+  if (op.experts.of_row) vendor::wait_for_earlier_kernels();  // or else multiply_in_tiles does
   int row = blockIdx.x % op.row_blocks * op.block_rows;
   const int end = lesser(row + op.block_rows, op.rows);
   while (row < end) {  // once for each run of rows with one expert
