@@ -34,7 +34,7 @@ struct Call {
 };
 
 template <class I>
-DSOPS_FN I lesser(I a, I b) {
+DSOPS_FN constexpr I lesser(I a, I b) {
   return a < b ? a : b;
 }
 

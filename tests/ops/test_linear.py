@@ -93,7 +93,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 @needs_gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-@pytest.mark.parametrize("rows", [7, 15, 31, 63, 95, 127, 159, 191, 223, 255, 1031])
+@pytest.mark.parametrize("rows", [7, 15, 31, 63, 95, 127, 159, 191, 223, 255, 257, 319, 1031])
 @pytest.mark.parametrize(
     ("features", "width"), [(16002, 544), (1002, 8224)], ids=["whole", "split"]
 )
@@ -107,9 +107,21 @@ def test_each_tile_of_the_hopper_kernel(rows, features, width, scheme, dtype):
 
 
 @needs_gpu
-def test_kernels_that_start_early_see_whole_results():
+@pytest.mark.parametrize("rows", [5, 17, 70, 130, 257, 321])
+def test_what_shared_memory_held_does_not_reach_the_result(rows):
+    """A tile's rows past those of x are not copied, so here they keep the first product's NaNs."""
+    q = dsops.quantize(torch.randn(17002, 1024, device="cuda") / 50, "int4", 32)
+    x = torch.randn(rows, 1024, device="cuda").bfloat16()
+    expected = dsops.linear(x, q)
+    dsops.linear(x.new_full((1024, 1024), float("nan")), q)
+    assert torch.equal(dsops.linear(x, q), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [2, 256], ids=["portable", "hopper"])
+def test_kernels_that_start_early_see_whole_results(rows):
     """Each op here reads what the one before it wrote, as x, as a weight or as both."""
-    x = torch.randn(256, 4096, device="cuda", dtype=torch.bfloat16)
+    x = torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16)
     q = dsops.quantize(torch.randn(4096, 4096, device="cuda") / 64, "int4", 32)
 
     def chain(between):
@@ -227,7 +239,9 @@ def test_bad_input_is_named(name, call):
 
 @needs_gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-@pytest.mark.parametrize(("rows", "features"), [(1001, 4362), (190, 19002), (701, 15002)])
+@pytest.mark.parametrize(
+    ("rows", "features"), [(1001, 4362), (190, 19002), (701, 15002), (601, 9002)]
+)
 def test_tiles_that_pass_from_block_to_block(rows, features, scheme):
     """These shapes have a last wave of few tiles. The portable kernel ignores the scratch."""
     x = torch.randn(rows, 4128, device="cuda").bfloat16()

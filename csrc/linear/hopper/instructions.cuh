@@ -23,11 +23,6 @@ DSOPS_DEVICE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DSOPS_DEVICE void arrive_once_for_warp(u32 barrier) {
-  __syncwarp();
-  if (threadIdx.x % vendor::kWarp == 0) arrive(barrier);
-}
-
 // After this arrival, the barrier also waits for copies of so many bytes.
 DSOPS_DEVICE void arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -60,19 +55,6 @@ DSOPS_DEVICE void prefetch_box(const TensorMap& map, int column, int row) {
 
 DSOPS_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
-// These also bring the rest of the 256 bytes around the value into L2.
-DSOPS_DEVICE u32 load_with_neighbours(const u16* from) {
-  u32 bits;
-  asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(bits) : "l"(from));
-  return bits;
-}
-
-DSOPS_DEVICE u32 load_with_neighbours(const u32* from) {
-  u32 bits;
-  asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(bits) : "l"(from));
-  return bits;
 }
 
 // The same place in the shared memory of another block of the cluster.

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {
       init_barrier(each.is_full(), 1 + S::kFillingLanes);  // the first is for the copies
-      init_barrier(each.is_free(), kMultiplyingWarps);
+      init_barrier(each.is_free(), kMultiplyingThreads);
     }
     show_barriers_to_copies();
   }

@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <iterator>
 
 #include "gpu/launch.cuh"
 #include "linear/hopper/kernel.cuh"
@@ -57,7 +56,6 @@ static TensorMap tensor_map(const Element* data, i64 rows, i64 columns, i64 pitc
   const CUresult error =
       driver_encoder()(reinterpret_cast<CUtensorMap*>(&map), type, 2, const_cast<Element*>(data),
                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-
                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (error) throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(error));
   return map;
@@ -72,7 +70,11 @@ static void launch_shape(const Linear<T>& op, const Problem& problem, const Tili
   // The driver needs a context on this thread, which autograd's threads may not have yet.
   check(cudaSetDevice(call.device));
   Product<T> product{};
-  product.x = tensor_map(op.x.data, op.rows, layout.width, x_pitch, S::kRows, kBoxColumns);
+  product.chunk_rows = int(chunk_rows(problem, S::kRows));
+  product.copy_rows = product.chunk_rows;
+  // A second copy has to start where the swizzling does, which repeats every eight rows.
+  if (S::kCopiesInBox == 2) product.copy_rows = 8 * int(ceil_div(product.chunk_rows, 16));
+  product.x = tensor_map(op.x.data, op.rows, layout.width, x_pitch, product.copy_rows, kBoxColumns);
   for (int half = 0; half < 2; ++half) {
     const Weight weight = op.weight(half == 1 && op.is_gated());
     product.codes[half] =
@@ -88,7 +90,6 @@ static void launch_shape(const Linear<T>& op, const Problem& problem, const Tili
   product.features = int(op.features);
   product.groups = int(layout.groups_per_row);
   product.to_group = u32(ceil_div(1ll << 31, layout.group_size / kBlockColumns));
-  product.chunk_rows = int(chunk_rows(problem, S::kRows));
   product.chunks = int(ceil_div(op.rows, product.chunk_rows));
   product.feature_tiles = int(feature_tiles(problem, tiling));
   product.steps = int(steps(problem, tiling));
@@ -111,11 +112,10 @@ static void launch_shape(const Linear<T>& op, const Problem& problem, const Tili
 template <class T, Format Q, int Index = 0>
 static void launch_tiling(const Linear<T>& op, const Problem& problem, const Tiling& tiling,
                           const Call& call) {
-  if constexpr (Index < std::size(kTileRows)) {
-    if (tiling.tile_rows != kTileRows[Index])
-      return launch_tiling<T, Q, Index + 1>(op, problem, tiling, call);
-    launch_shape<T, Shape<Q, kTileRows[Index]>>(op, problem, tiling, call);
-  }
+  constexpr int kRows = kTileRows[Index];
+  if (tiling.tile_rows == kRows) return launch_shape<T, Shape<Q, kRows>>(op, problem, tiling, call);
+  if constexpr (kRows < most_tile_rows(Q))
+    launch_tiling<T, Q, Index + 1>(op, problem, tiling, call);
 }
 
 template <class T>

@@ -10,7 +10,7 @@ namespace dsops::hopper {
 // An earlier kernel may still be writing the weight, but fetching it into L2 is safe even so.
 template <class S, class T>
 DSOPS_DEVICE void prefetch_first_steps(const Product<T>& op) {
-  constexpr int kSteps = 4;
+  constexpr int kSteps = 2;
   const bool starts_copies = threadIdx.x == kMultiplyingThreads;
   if (starts_copies) prefetch_map(op.x), prefetch_map(op.codes[0]), prefetch_map(op.codes[1]);
   const Place place = place_of(op, vendor::cluster_index());
@@ -33,13 +33,17 @@ DSOPS_DEVICE void prefetch_first_steps(const Product<T>& op) {
   }
 }
 
+// Only a chunk's rows of x are copied. The tile's other rows keep what shared memory held, and
+// their sums are never written.
 template <class S, class T>
 DSOPS_DEVICE void start_copies(const Product<T>& op, const Tile& tile, int step,
                                const Ring<S>& ring) {
   constexpr int kHalfCodeBytes = kHalfFeatures * S::kFeatureBytes;
   const u32 stage = vendor::shared_address(ring.stage());
   const int halves_with_x = op.second_half == kMoreColumns ? 2 : 1;
-  arrive_expecting(ring.is_full(), 2 * kHalfCodeBytes + halves_with_x * S::kXBytes);
+  const int copy_bytes = op.copy_rows * kBoxRowBytes;
+  const int x_bytes = halves_with_x * S::kBoxes * S::kCopiesInBox * copy_bytes;
+  arrive_expecting(ring.is_full(), 2 * kHalfCodeBytes + x_bytes);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     copy_box(stage + S::kCodesAt + half * kHalfCodeBytes, op.codes[half],
@@ -49,9 +53,13 @@ DSOPS_DEVICE void start_copies(const Product<T>& op, const Tile& tile, int step,
   for (int half = 0; half < halves_with_x; ++half) {
 #pragma unroll
     for (int box = 0; box < S::kBoxes; ++box) {
-      copy_box(stage + half * S::kXBytes + box * S::kBoxBytes, op.x,
-               op.step_of(half, step) * S::kColumns + box * kBoxColumns, tile.first_row,
-               ring.is_full());
+      const u32 to = stage + half * S::kXBytes + box * S::kBoxBytes;
+      const int column = op.step_of(half, step) * S::kColumns + box * kBoxColumns;
+#pragma unroll
+      for (int i = 0; i < S::kCopiesInBox; ++i) {
+        const int row = tile.first_row + i * op.copy_rows;
+        copy_box(to + i * copy_bytes, op.x, column, row, ring.is_full());
+      }
     }
   }
 }
@@ -80,8 +88,7 @@ struct LaneEntries {
   DSOPS_DEVICE void load(const void* table) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const u32 index = lesser(first + i * apart, last);
-      bits[i] = load_with_neighbours(static_cast<const Entry*>(table) + index);
+      bits[i] = static_cast<const Entry*>(table)[lesser(first + i * apart, last)];
     }
   }
 

@@ -54,6 +54,20 @@ struct Block {
   }
 };
 
+// A tile with more rows than one instruction takes uses the same decoded weights twice.
+template <class T, class S>
+DSOPS_DEVICE void start_tile_product(Sums<S>& sums, const u32 (&weights)[4], u64 x) {
+  if constexpr (S::kRows <= kMostRowsAtOnce) {
+    start_product(T{}, sums, weights, x);
+  } else {
+    constexpr int kFirstRows = 160, kOtherRows = S::kRows - kFirstRows;
+    auto& first_sums = reinterpret_cast<float (&)[kFirstRows / 2]>(sums[0]);
+    auto& other_sums = reinterpret_cast<float (&)[kOtherRows / 2]>(sums[kFirstRows / 2]);
+    start_product(T{}, first_sums, weights, x);
+    start_product(T{}, other_sums, weights, x + kFirstRows * kBoxRowBytes / 16);
+  }
+}
+
 // A step is two batches of products. Each batch is read while the one before it is being
 // multiplied.
 template <class T, class S>
@@ -81,7 +95,7 @@ DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, bool is_gated, Su
       for (int i = 0; i < kBatchProducts; ++i) {
         const int column = 16 * (batch * kBatchProducts + i);
         const int byte = column / kBoxColumns * S::kBoxBytes + column % kBoxColumns * 2;
-        start_product(T{}, sums, weights[i], x + byte / 16);
+        start_tile_product<T, S>(sums, weights[i], x + byte / 16);
       }
       end_products();
     }
@@ -92,7 +106,7 @@ DSOPS_DEVICE void multiply(Ring<S>& ring, int steps, int x_at, bool is_gated, Su
       read_batch(0);
     }
     finish_products();
-    arrive_once_for_warp(finished_stage);
+    arrive(finished_stage);
   }
 }
 

@@ -12,15 +12,21 @@ constexpr int kTileFeatures = 16 * kMultiplyingWarps;
 constexpr int kHalfFeatures = kTileFeatures / 2;  // those of the four warps of one wgmma
 constexpr int kBlockColumns = 32;                 // these always lie in one group
 constexpr int kBoxColumns = 64;                   // of x: 128 bytes, which wgmma can swizzle
-constexpr int kSpanBlocks = 8;                    // whose scales are loaded together
-constexpr int kMostParts = 8;                     // that a tile's width is split into
+constexpr int kBoxRowBytes = 2 * kBoxColumns;
+constexpr int kMostRowsAtOnce = 256;  // of x, in one copy or one wgmma
+constexpr int kSpanBlocks = 8;        // whose scales are loaded together
+constexpr int kMostParts = 8;         // that a tile's width is split into
 constexpr int kSharedBytes = 227 * 1024, kMostStages = 8;
+constexpr int kMostColumnsInRing = 1024;  // copying further ahead is slower, by up to an eighth
 
 // The columns of a step. Longer steps have fewer barriers, but a stage must stay small.
 DSOPS_FN constexpr int step_columns(Format format, int tile_rows) {
   if (tile_rows > 128) return 64;
   return tile_rows <= 32 && format == kInt4 ? 256 : 128;
 }
+
+// With codes of 8 bits, too few stages of 320 rows would fit.
+constexpr int most_tile_rows(Format format) { return format == kInt4 ? 320 : 256; }
 
 // What the second half of a tile is. Only tiles of few rows have the last two kinds.
 enum SecondHalf {
@@ -60,7 +66,8 @@ struct Shape {
   static constexpr int kFillingLanes = 2 / kTurnHalves * vendor::kWarp / kSpanSteps;
 
   // A stage has x's boxes and the codes.
-  static constexpr int kBoxBytes = Rows * 128, kXBytes = kBoxes * kBoxBytes;
+  static constexpr int kBoxBytes = Rows * kBoxRowBytes, kXBytes = kBoxes * kBoxBytes;
+  static constexpr int kCopiesInBox = Rows <= kMostRowsAtOnce ? 1 : 2;
   static constexpr int kCodesAt = has_few_rows(Rows) ? 2 * kXBytes : kXBytes;
   static constexpr int kStageBytes = kCodesAt + kTileFeatures * kFeatureBytes;
   // Its factors are a word for each block and feature. They follow the last stage, and the padding
@@ -70,7 +77,8 @@ struct Shape {
   static constexpr int kAllOfStage = kStageBytes + kFactorBytes + 16;
 
   static constexpr int kStagesThatFit = kSharedBytes / kAllOfStage;
-  static constexpr int kStages = kStagesThatFit < kMostStages ? kStagesThatFit : kMostStages;
+  static constexpr int kUsefulStages = lesser(kMostStages, kMostColumnsInRing / kColumns);
+  static constexpr int kStages = lesser(kStagesThatFit, kUsefulStages);
   static_assert(kStageBytes % 1024 == 0, "for the swizzling");
   static_assert(kStages > kTurnHalves * kSpanSteps, "see fill_factors");
   static_assert(kStages * kStageBytes >= 4 * Rows * kTileFeatures, "see add_parts");
@@ -95,7 +103,8 @@ struct Product {
   Experts experts;
   int rows, features, groups;  // the last is of a feature
   u32 to_group;                // see group_of
-  int chunk_rows;              // a tile's rows, or 1 for scattered experts
+  int chunk_rows;              // at most a tile's rows
+  int copy_rows;               // of x, in one copy
   int chunks, feature_tiles, steps;
   SecondHalf second_half;
   HandOver hand_over;

@@ -8,7 +8,7 @@
 
 namespace dsops::hopper {
 
-constexpr int kTileRows[] = {8, 16, 32, 64, 96, 128, 160, 192, 224, 256};
+constexpr int kTileRows[] = {8, 16, 32, 64, 96, 128, 160, 192, 224, 256, 288, 320};
 
 struct Problem {
   Format format;
@@ -28,8 +28,10 @@ struct Tiling {
   int parts() const { return second_half == kMoreColumns ? 2 * cluster_size : cluster_size; }
 };
 
+// The rows are shared out evenly, because a copy that reaches far past the last row is slow.
 inline i64 chunk_rows(const Problem& problem, int tile_rows) {
-  return problem.experts.are_scattered(problem.rows) ? 1 : tile_rows;
+  if (problem.experts.are_scattered(problem.rows)) return 1;
+  return ceil_div(problem.rows, ceil_div(problem.rows, tile_rows));
 }
 
 // Sorted experts' rows cut a chunk into several runs, and each run is multiplied as a whole tile.
@@ -60,7 +62,7 @@ inline bool is_possible_to_hand_over(const Problem& problem, const Tiling& tilin
 
 // `at_once` is how many of its clusters the GPU runs at the same time.
 inline bool is_possible(const Problem& problem, const Tiling& tiling, int at_once) {
-  if (at_once == 0) return false;
+  if (at_once == 0 || tiling.tile_rows > most_tile_rows(problem.format)) return false;
   if (tiling.hands_over && !is_possible_to_hand_over(problem, tiling, at_once)) return false;
   if (problem.is_gated != (tiling.second_half == kUpWeight)) return false;
   if (tiling.second_half != kMoreFeatures && !has_few_rows(tiling.tile_rows)) return false;
@@ -91,9 +93,12 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
 // enough features to fill the GPU with its blocks. In long int4 groups it also has less to decode,
 // as it scales the sums and not the weights.
 inline bool is_portable_kernel_faster(const Problem& problem) {
-  if (problem.rows > 8 || problem.experts.of_row || problem.is_gated) return false;
-  if (problem.format == kInt4 && problem.has_long_groups) return true;
-  return problem.features * problem.width <= 1 << 25 && problem.features >= 3072;
+  const i64 weights = problem.features * problem.width;
+  if (weights > 1 << 25 || problem.experts.of_row || problem.is_gated) return false;
+  if (problem.format == kInt4 && problem.has_long_groups) {
+    return problem.rows <= (weights <= 1 << 22 ? 16 : 8);
+  }
+  return problem.rows <= 8 && problem.features >= 3072;
 }
 
 // Calls clusters_at_once(size).
