@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
 #pragma unroll
   for (int row = 0; row < kPlainRows; ++row) x[row] = op.x[first_row + row];
 
-  float y[kPlainRows];
+  float y = 0.f;  // each of the first lanes finishes one row
 #pragma unroll 1
   for (int i = 0; i < (op.is_gated() ? 2 : 1); ++i) {
     const Weight weight = op.weight(i);
@@ -54,17 +54,16 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
       }
     }
     reduce_lanes(sums, vendor::kWarp, Sum{});
+    float sum = 0.f;
 #pragma unroll
     for (int row = 0; row < kPlainRows; ++row) {
-      y[row] = i == 0 ? sums[row] : gated(op.activation, y[row], sums[row]);
+      if (row == threadIdx.x) sum = sums[row];
     }
+    y = i == 0 ? sum : gated(op.activation, y, sum);
   }
-  if (threadIdx.x > 0 || feature >= features) return;
+  if (threadIdx.x >= rows || feature >= features) return;
   const float bias = load_or<T>(op.bias, feature, Span<kOne>{}, 0.f)[0];
-#pragma unroll
-  for (int row = 0; row < kPlainRows; ++row) {
-    if (row < rows) store_one(op.y + (first_row + row) * features + feature, y[row] + bias);
-  }
+  store_one(op.y + (first_row + threadIdx.x) * features + feature, y + bias);
 }
 
 }  // namespace dsops::gpu
