@@ -77,7 +77,7 @@ def test_a_library_an_abi3_module_and_a_metapackage(tmp_path, form):
 
 
 @FORMS
-@pytest.mark.long
+@pytest.mark.slow
 def test_one_build_divided_between_two_packages(tmp_path, form):
     project = shutil.copytree(TINY, tmp_path / "tiny")
     with tarfile.open(project / "tiny-1.10.tar.gz", "w:gz") as archive:
@@ -122,6 +122,7 @@ def test_from_a_bare_folder_and_the_cause_of_a_failure(tmp_path):
     assert not list(project.rglob("*.conda"))
 
 
+@pytest.mark.slow
 def test_a_feedstock_is_left_as_it_is_and_aarch64_is_cross_built(tmp_path):
     project = shutil.copytree(TINY, tmp_path / "tiny")
     (project / ".ci_support").mkdir()
@@ -190,6 +191,7 @@ def test_an_adopted_recipe(tmp_path, form, fault, verdict):
 
 
 @FORMS
+@pytest.mark.slow
 def test_a_recipe_that_requires_the_runtime_gets_it_from_build(tmp_path, form):
     project = shutil.copytree(TINY, tmp_path / "tiny")
     keys = '[build]\nruntime = "required"\n[forcing]\nparts = ["compilers"]\n[switches]'
@@ -202,7 +204,7 @@ def test_a_recipe_that_requires_the_runtime_gets_it_from_build(tmp_path, form):
     assert "recipe-gen-runtime" not in needs(contents(project, result)["tiny"])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_recipe_gens_own_recipe(tmp_path):
     source = checkout(tmp_path / "source")
     command = (

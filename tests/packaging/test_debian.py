@@ -32,7 +32,7 @@ def build(project, profile, *flags):
     return sorted(p for p in project.parent.glob("*.deb") if "dbgsym" not in p.name)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_another_project_with_forcing_and_a_module_that_differs_between_variants(tmp_path):
     project = shutil.copytree(TINY, tmp_path / "tiny")
     manifest = project / "recipe-gen.toml"

@@ -20,7 +20,7 @@ def test_a_gpu_backend_with_no_arch_list_stops_pip():
 
 
 @needs_debian("qemu-x86_64")
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_cpu_kernels_run_on_a_processor_without_avx():
     code = "from dsops._cli import report, selftest; report(); raise SystemExit(selftest())"
     output = run("qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", code).stdout

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, checkout, render, run, snapshot
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 @pytest.mark.long
 def test_renders_as_it_does_in_the_checkout(origin, tmp_path):
     source = checkout(tmp_path / "source")

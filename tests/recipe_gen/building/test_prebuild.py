@@ -97,7 +97,7 @@ def test_only_the_unchanged_project_gets_the_prebuilt_module(recipe_gen, project
     assert sum("not using the prebuilt answer" in line for line in said) == len(changes)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_command_that_fails_after_its_call(recipe_gen, project, venv):
     said = recipe_gen("prebuild", "--", "python", "-c", "import op; 1 / 0", cwd=project).stdout
     assert "The command then failed" in said

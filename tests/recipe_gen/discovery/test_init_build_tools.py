@@ -75,7 +75,7 @@ def test_a_configure_that_may_ask_for_the_gpu_has_it_answered(cmake, init):
     assert "# gpu-probes: the configure step may ask for a GPU" in draft["text"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_configure_that_uses_any_nvcc_has_it_hidden(cmake, init):
     script = 'if(EXISTS "${CMAKE_CUDA_COMPILER}")\n  set(OPS_USE_CUDA ON)\nendif()\n'
     draft = init(cmake(script + OPTIONAL + INSTALL))
@@ -84,7 +84,7 @@ def test_a_configure_that_uses_any_nvcc_has_it_hidden(cmake, init):
     assert "# gpu-probes: the project uses any nvcc that it finds" in draft["text"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_kernels_that_are_embedded_as_data_get_a_todo(cmake, init):
     script = """\
 enable_language(CUDA)
@@ -111,14 +111,14 @@ helper_setup()
     assert "none" not in draft["matrix"]["cuda"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_download_that_cannot_be_turned_off_fails_and_is_reported(cmake, init):
     script = "include(FetchContent)\nFetchContent_Populate(helper URL http://127.0.0.1:1/h.tgz)\n"
     draft = init(cmake(script + ALWAYS + INSTALL))
     assert "CMakeLists.txt:5 http://127.0.0.1:1/h.tgz" in todos(draft)[0]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_option_against_a_download_is_set(cmake, init):
     script = """\
 option(USE_SYSTEM_FMT "" OFF)
@@ -135,7 +135,7 @@ endif()
     assert "fmt" in draft["requirements"]["host"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_required_package_that_this_machine_has_is_required(cmake, init):
     script = """\
 set(ZLIB_INCLUDE_DIR ${CMAKE_SOURCE_DIR})
@@ -146,7 +146,7 @@ find_package(ZLIB REQUIRED)
     assert "zlib" in draft["requirements"]["host"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_package_that_spares_a_download_is_required(cmake, init):
     script = """\
 find_package(spdlog QUIET)
@@ -160,7 +160,7 @@ endif()
     assert ("spdlog" in draft["requirements"]["host"], todos(draft)) == (True, [])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_library_installed_as_a_renamed_file(cmake, init):
     script = """\
 enable_language(CUDA)
@@ -197,7 +197,7 @@ def test_scikit_build(cmake, init):
     assert "scikit-build" in draft["requirements"]["host"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_script_that_runs_cmake_and_passes_on_no_option(cmake, init):
     setup = f"""\
 import os, subprocess

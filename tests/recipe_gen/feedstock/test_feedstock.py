@@ -66,7 +66,7 @@ def on_x86(*cudas):
     return {("linux-64", cuda) for cuda in ("None", *cudas)}
 
 
-@pytest.mark.parametrize("form", ["meta", "v1"])
+@FORMS
 @pytest.mark.long
 def test_dsops_passes_lint_and_gets_one_job_for_each_variant(cli, tmp_path, form):
     feedstock = tmp_path / "dsops-feedstock"

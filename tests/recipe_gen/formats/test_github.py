@@ -127,7 +127,7 @@ def add_docs(github, tmp_path):
 
 
 @needs_debian("jq")
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_releases_and_the_rerun_of_a_failed_build(github, cli, tmp_path):
     manifest = set_up(github, cli, STAND_IN)
     first = github.push_tag("v1.10")

@@ -56,7 +56,7 @@ def test_a_file_that_asks_for_its_path_gets_it_and_is_cached_in_place(fast, tmp_
     assert f"{tmp_path}/k.cu\0".encode() in (tmp_path / "k.o").read_bytes()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_project_that_finds_sccache_itself_is_still_forced(fast, tmp_path):
     script = "project('k', 'cuda')\nshared_library('k', 'k.cu')\n"
     write(tmp_path, k_cu="__global__ void k(int* x) { *x = 1; }", meson_build=script)
@@ -114,7 +114,7 @@ PYBIND11_MODULE(bound, m) { m.def("minor", [] { return python_minor(false) + PY_
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_pythons_share_the_device_passes_and_not_the_host_pass(fast, tmp_path):
     ask = "import sys, sysconfig; print(sys.executable, sysconfig.get_path('include'))"
     pythons = [run(sys.executable, "-c", ask), run_in("oldest", "python", "-c", ask)]

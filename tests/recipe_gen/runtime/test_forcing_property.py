@@ -180,8 +180,7 @@ def check(seed, folder):
     "seeds",
     [
         range(4),
-        pytest.param(range(4, len(SHAPES)), marks=pytest.mark.long),
-        pytest.param(range(len(SHAPES), 24), marks=pytest.mark.slow),
+        pytest.param(range(4, 24), marks=pytest.mark.slow),
         *(pytest.param(range(n, n + 250), marks=pytest.mark.slow) for n in range(24, 1024, 250)),
     ],
     ids=lambda seeds: f"from-{seeds.start}",

@@ -43,6 +43,7 @@ def test_pasted_names_nn_autograd_and_factories_give_the_plain_results(fast, for
     assert "tensor([ 7., 21., 14.]) torch::autograd::CppNode<Cube>" in printed
 
 
+@pytest.mark.slow
 def test_nn_and_autograd_work_with_lean_headers(fast, tmp_path):
     compiler, source = os.environ.get("CXX", "c++"), ROOT / "tests/projects/lean/training.cpp"
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
