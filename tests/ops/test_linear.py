@@ -98,7 +98,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
     ("features", "width"), [(16002, 544), (1002, 8224)], ids=["whole", "split"]
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_each_tile_of_the_hopper_kernel(rows, features, width, scheme, dtype):
+def test_each_tile_of_the_hopper_kernel(rows, features, width, scheme, dtype, monkeypatch):
+    # Without that kernel many rows go to cuBLAS, which torch lets round each part of a sum to bf16.
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     x = torch.randn(rows, width, device="cuda").to(dtype)
     q = dsops.quantize(torch.randn(features, width, device="cuda") / 50, scheme[0], 96, scheme[1])
     bias = torch.randn(features, device="cuda").to(dtype)
