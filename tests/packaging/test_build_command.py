@@ -14,7 +14,7 @@ from recipe_gen import __version__
 from support import LAYERS, ROOT, TINY, checkout, edit, recipe_gen, run, run_in
 
 # conda-build takes minutes over several outputs, and builds dsops's two in the quick tests.
-FORMS = pytest.mark.parametrize("form", [pytest.param("meta", marks=pytest.mark.slow), "v1"])
+FORMS = pytest.mark.parametrize("form", ["meta", "v1"])
 
 
 def build(folder, form, *arguments, check=True):
@@ -46,7 +46,7 @@ def needs(package):
 
 
 @FORMS
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_library_an_abi3_module_and_a_metapackage(tmp_path, form):
     project = shutil.copytree(LAYERS, tmp_path / "layers")
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "one"], ["tag", "v2.0"]):
@@ -158,7 +158,7 @@ def test_each_driver_gets_a_build_that_runs_on_its_oldest_gpu(tmp_path):
     [
         # The setup.py leaves out an arch, and the wrappers put it back.
         ("v1", "arch", "1 of 1 libraries are sound"),
-        ("v1", "cpu", "none of the 1 binaries holds GPU code"),
+        pytest.param("v1", "cpu", "none of the 1 binaries holds GPU code", marks=pytest.mark.slow),
         pytest.param("meta", "arch", "1 of 1 libraries are sound", marks=pytest.mark.slow),
     ],
 )

@@ -60,7 +60,7 @@ def built(names, folder):
         return dict(zip(names, libraries, strict=True))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_verdict_for_an_h100(audit, tmp_path):
     verdicts = {
         n: verdict(audit(path, "--arch", "9.0")) for n, path in built(QUICK, tmp_path).items()

@@ -84,7 +84,7 @@ def test_a_changed_source_gpu_or_variable_is_built_again(install, plain, venv):
     assert "earlier build" not in install(plain, env={"PLAIN_OPTION": "1"}).stdout
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_old_source_with_an_empty_submodule(install, plain, venv, tmp_path):
     (limits := tmp_path / "limits").mkdir()
     (limits / "limit.h").write_text("#define LIMIT FLT_MAX\n")

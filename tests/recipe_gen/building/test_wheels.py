@@ -116,7 +116,7 @@ def stand_in_torch(folder):
     return folder
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_project_that_links_torch_openmp_and_a_new_libstdcxx(wheels, tmp_path):
     project = shutil.copytree(NEWER_CXX, tmp_path / "newer") / "recipe-gen.toml"
     with serving(stand_in_torch(tmp_path / "index")) as url:

@@ -79,7 +79,7 @@ void launch(at::Tensor x) {
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_kernels_and_symbols_are_the_plain_ones(fast, forced, tmp_path):
     (tmp_path / "k.cu").write_text(KERNELS)
     flags = [*INCLUDES, STANDARD, "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
