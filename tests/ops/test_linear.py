@@ -99,7 +99,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_each_tile_of_the_hopper_kernel(rows, features, width, scheme, dtype, monkeypatch):
-    # Without that kernel many rows go to cuBLAS, which torch lets round each part of a sum to bf16.
+    # With the portable kernels, more than 128 rows go to torch's product. By default that may round
+    # partial sums to bf16, which the tolerance does not allow for.
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     x = torch.randn(rows, width, device="cuda").to(dtype)
     q = dsops.quantize(torch.randn(features, width, device="cuda") / 50, scheme[0], 96, scheme[1])

@@ -13,7 +13,6 @@ from feedstocks import GIT, PICKS, handwritten, picks
 from recipe_gen import __version__
 from support import LAYERS, ROOT, TINY, checkout, edit, recipe_gen, run, run_in
 
-# conda-build takes minutes over several outputs, and builds dsops's two in the quick tests.
 FORMS = pytest.mark.parametrize("form", ["meta", "v1"])
 
 
