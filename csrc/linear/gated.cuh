@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
   struct Weights {
     Raw<T> gate, up;
   };
-  float sums[2 * kPlainRows] = {};
+  float gate_sums[kPlainRows] = {}, up_sums[kPlainRows] = {};
   const auto fetch = [&](auto at) {
     return Weights{load(gate + at.column, at), load(up + at.column, at)};
   };
@@ -29,15 +29,10 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
     for (int row = 0; row < kPlainRows; ++row) {
       if (row >= share.rows) break;
       const Floats v = unpack(load(x[row] + at.column, at));
-      for_chunk([&](int j) { sums[2 * row] += g[j] * v[j], sums[2 * row + 1] += u[j] * v[j]; });
+      for_chunk([&](int j) { gate_sums[row] += g[j] * v[j], up_sums[row] += u[j] * v[j]; });
     }
   });
-  reduce_lanes(sums, vendor::kWarp, Sum{});
-  float of_gate = 0.f, of_up = 0.f;
-#pragma unroll
-  for (int row = 0; row < kPlainRows; ++row) {
-    if (row == threadIdx.x) of_gate = sums[2 * row], of_up = sums[2 * row + 1];
-  }
+  const float of_gate = total_of_own_row(gate_sums), of_up = total_of_own_row(up_sums);
   if (!exists || threadIdx.x >= share.rows) return;
   store_one(op.y + (share.first_row + threadIdx.x) * op.features + share.feature,
             gated(op.activation, of_gate, of_up));

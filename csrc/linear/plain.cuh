@@ -24,6 +24,17 @@ struct PlainShare {
 // A warp's rows share a weight.
 DSOPS_FN int plain_rows(const Experts& experts) { return experts.of_row ? 1 : kPlainRows; }
 
+// Adds the lanes' sums. Lane i gets the total of row i.
+DSOPS_DEVICE float total_of_own_row(float (&sums)[kPlainRows]) {
+  reduce_lanes(sums, vendor::kWarp, Sum{});
+  float total = 0.f;
+#pragma unroll
+  for (int row = 0; row < kPlainRows; ++row) {
+    if (row == threadIdx.x) total = sums[row];
+  }
+  return total;
+}
+
 template <class T, Fit F>
 __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
     plain_linear_kernel(const Linear<T> op) {
@@ -53,12 +64,7 @@ __global__ void __launch_bounds__(kPlainWarps* vendor::kWarp)
         span.each([&](int j) { sums[row] += w[j] * v[j]; });
       }
     }
-    reduce_lanes(sums, vendor::kWarp, Sum{});
-    float sum = 0.f;
-#pragma unroll
-    for (int row = 0; row < kPlainRows; ++row) {
-      if (row == threadIdx.x) sum = sums[row];
-    }
+    const float sum = total_of_own_row(sums);
     y = i == 0 ? sum : gated(op.activation, y, sum);
   }
   if (threadIdx.x >= rows || feature >= features) return;

@@ -244,10 +244,12 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op, int first_row, int
   const int column = first_feature + threadIdx.y * kWarpFeatures + lane;
   if (column < own_feature || slab >= rows) return;
   const float bias = load_or<T>(op.bias, column, Span<kOne>{}, 0.f)[0];
+#pragma unroll 1
   for (int row = slab; row < rows; row += slabs) {
     float sum = bias;
-    for (int s = 0; s < slabs; ++s) {
-      sum += of_slab[(s * rows + row) * block_features + column - first_feature];
+#pragma unroll
+    for (int s = 0; s < kTileThreads / vendor::kWarp; ++s) {
+      if (s < slabs) sum += of_slab[(s * rows + row) * block_features + column - first_feature];
     }
     store_one(op.y + i64(first_row + row) * op.features + column, expert == kNoExpert ? 0.f : sum);
   }
@@ -266,6 +268,7 @@ __global__ void __launch_bounds__(kTileThreads, Tiles < 8 ? 2 : 1)
   while (row < end) {  // once for each run of rows with one expert
     const int expert = int(op.experts[row]);
     int run_end = op.experts.of_row ? row + 1 : end;
+#pragma unroll 1
     while (run_end < end && op.experts[run_end] == expert) ++run_end;
     multiply_in_tiles<T, Q, Tiles, ScalesAfter>(op, row, run_end - row, expert);
     row = run_end;
