@@ -139,7 +139,7 @@ def linear() -> Iterator[Case]:
 
 
 def layers() -> Iterator[Case]:
-    """Each layer of an 8B and a 70B Llama. 330, 520 and 1300 rows fit the tiles worst."""
+    """Each layer of an 8B and a 70B Llama. 330, 520 and 1300 rows fit the tiles badly."""
     for width, wide in ((4096, 14336), (8192, 28672)):
         for columns, features in ((width, wide), (wide, width), (width, width), (width, 1024)):
             for rows in (1, 16, 64, 100, 200, 300, 330, 512, 520, 1000, 1300, 2048, 8192):

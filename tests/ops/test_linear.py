@@ -93,7 +93,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 @needs_gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-@pytest.mark.parametrize("rows", [7, 15, 31, 63, 95, 127, 159, 191, 223, 255, 257, 319, 1031])
+@pytest.mark.parametrize("rows", [7, 15, 31, 63, 95, *range(127, 320, 16), 257, 1031])
 @pytest.mark.parametrize(
     ("features", "width"), [(16002, 544), (1002, 8224)], ids=["whole", "split"]
 )

@@ -72,7 +72,7 @@ def stack(count, features, width, format, symmetric):
 for scheme in (("int4", True), ("int8", False)):
     # Split between blocks, between a tile's halves, and several tiles to a block.
     shapes = ((3, 202, 2336), (40, 4002, 800), (150, 130, 1056), (250, 17002, 96))
-    shapes += ((250, 17002, 2080),)  # tiles that pass from block to block
+    shapes += ((250, 17002, 2080), (330, 9002, 4128))  # tiles that pass from block to block
     shapes += ((301, 15002, 544),)  # with two products to a tile, in int4
     for rows, features, width in shapes:
         print(scheme, rows, features, width, flush=True)

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 
 #include "gpu/launch.cuh"
 #include "linear/hopper/kernel.cuh"
@@ -113,9 +114,12 @@ template <class T, Format Q, int Index = 0>
 static void launch_tiling(const Linear<T>& op, const Problem& problem, const Tiling& tiling,
                           const Call& call) {
   constexpr int kRows = kTileRows[Index];
-  if (tiling.tile_rows == kRows) return launch_shape<T, Shape<Q, kRows>>(op, problem, tiling, call);
-  if constexpr (kRows < most_tile_rows(Q))
+  if constexpr (has_tile(Q, kRows)) {
+    if (tiling.tile_rows == kRows) launch_shape<T, Shape<Q, kRows>>(op, problem, tiling, call);
+  }
+  if constexpr (Index + 1 < std::size(kTileRows)) {
     launch_tiling<T, Q, Index + 1>(op, problem, tiling, call);
+  }
 }
 
 template <class T>

@@ -60,7 +60,7 @@ DSOPS_DEVICE void start_tile_product(Sums<S>& sums, const u32 (&weights)[4], u64
   if constexpr (S::kRows <= kMostRowsAtOnce) {
     start_product(T{}, sums, weights, x);
   } else {
-    constexpr int kFirstRows = 160, kOtherRows = S::kRows - kFirstRows;
+    constexpr int kFirstRows = 144, kOtherRows = S::kRows - kFirstRows;
     auto& first_sums = reinterpret_cast<float (&)[kFirstRows / 2]>(sums[0]);
     auto& other_sums = reinterpret_cast<float (&)[kOtherRows / 2]>(sums[kFirstRows / 2]);
     start_product(T{}, first_sums, weights, x);

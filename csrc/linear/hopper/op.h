@@ -25,9 +25,6 @@ DSOPS_FN constexpr int step_columns(Format format, int tile_rows) {
   return tile_rows <= 32 && format == kInt4 ? 256 : 128;
 }
 
-// With codes of 8 bits, too few stages of 320 rows would fit.
-constexpr int most_tile_rows(Format format) { return format == kInt4 ? 320 : 256; }
-
 // What the second half of a tile is. Only tiles of few rows have the last two kinds.
 enum SecondHalf {
   kMoreFeatures,

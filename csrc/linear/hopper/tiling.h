@@ -8,7 +8,15 @@
 
 namespace dsops::hopper {
 
-constexpr int kTileRows[] = {8, 16, 32, 64, 96, 128, 160, 192, 224, 256, 288, 320};
+constexpr int kTileRows[] = {8,   16,  32,  64,  96,  128, 144, 160, 176,
+                             192, 208, 224, 240, 256, 272, 288, 304, 320};
+
+// Each size is another kernel in the package, so only int4 has them all. With codes of 8 bits, too
+// few stages of 320 rows would fit.
+constexpr bool has_tile(Format format, int tile_rows) {
+  if (format == kInt4 || tile_rows <= 128) return true;
+  return tile_rows <= 256 && tile_rows % 32 == 0;
+}
 
 struct Problem {
   Format format;
@@ -62,7 +70,7 @@ inline bool is_possible_to_hand_over(const Problem& problem, const Tiling& tilin
 
 // `at_once` is how many of its clusters the GPU runs at the same time.
 inline bool is_possible(const Problem& problem, const Tiling& tiling, int at_once) {
-  if (at_once == 0 || tiling.tile_rows > most_tile_rows(problem.format)) return false;
+  if (at_once == 0) return false;
   if (tiling.hands_over && !is_possible_to_hand_over(problem, tiling, at_once)) return false;
   if (problem.is_gated != (tiling.second_half == kUpWeight)) return false;
   if (tiling.second_half != kMoreFeatures && !has_few_rows(tiling.tile_rows)) return false;
@@ -91,14 +99,18 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
 
 // It starts about 2 us sooner. That decides for a few rows of a small layer, if the layer has
 // enough features to fill the GPU with its blocks. In long int4 groups it also has less to decode,
-// as it scales the sums and not the weights.
+// as it scales the sums and not the weights. Then it also wins for one or two rows of a large layer
+// whose tiles this kernel would have to split.
 inline bool is_portable_kernel_faster(const Problem& problem) {
+  if (problem.experts.of_row || problem.is_gated) return false;
   const i64 weights = problem.features * problem.width;
-  if (weights > 1 << 25 || problem.experts.of_row || problem.is_gated) return false;
-  if (problem.format == kInt4 && problem.has_long_groups) {
-    return problem.rows <= (weights <= 1 << 22 ? 16 : 8);
+  const bool is_small = weights <= 1 << 25;
+  const bool fills_gpu = problem.features >= 3072;
+  if (problem.format != kInt4 || !problem.has_long_groups) {
+    return is_small && fills_gpu && problem.rows <= 8;
   }
-  return problem.rows <= 8 && problem.features >= 3072;
+  if (is_small) return problem.rows <= (weights <= 1 << 22 ? 16 : 8);
+  return fills_gpu && problem.features < 8192 && problem.rows <= 2;
 }
 
 // Calls clusters_at_once(size).
@@ -109,6 +121,7 @@ Tiling best_tiling(const Problem& problem, ClustersAtOnce clusters_at_once) {
   for (int cluster_size = 1; cluster_size <= kMostParts; ++cluster_size) {
     const int at_once = clusters_at_once(cluster_size);
     for (const int tile_rows : kTileRows) {
+      if (!has_tile(problem.format, tile_rows)) continue;
       for (const SecondHalf second_half : {kMoreFeatures, kMoreColumns, kUpWeight}) {
         for (const bool hands_over : {false, true}) {
           const Tiling tiling{tile_rows, cluster_size, second_half, hands_over};

@@ -34,8 +34,8 @@ from dsops._quant.tensor import QuantizedTensor
 _MAX_ROWS_ON_HOPPER = 6144
 # Blocks that hand tiles over are at different columns, so each reads x alone. L2 has to hold it.
 _MAX_ELEMENTS_TO_HAND_OVER = 20 * 2**20
-# The Hopper kernel hands over tiles of 160 to 320 rows, which it uses for more than 128 rows.
-_TILE_FEATURES, _MIN_TILE_ROWS, _MAX_TILE_ROWS = 128, 160, 320
+# The Hopper kernel hands over tiles of 144 to 320 rows, which it uses for more than 128 rows.
+_TILE_FEATURES, _MIN_TILE_ROWS, _MAX_TILE_ROWS = 128, 144, 320
 _MAX_ROWS_WITHOUT_HAND_OVER = 128
 
 
