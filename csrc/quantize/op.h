@@ -42,9 +42,12 @@ struct Layout {
     const i64 row = by_row.divide(index);
     return strides(row) + (group.element - row * width);
   }
+  // Not `rows.data + offset(...)`: nvcc then works out each load's address anew, which makes
+  // swiglu_quantize 3% slower.
   template <class T>
   DSOPS_FN const T* start(const Rows<T>& rows, i64 index, const Group& group) const {
-    return rows.data + offset(rows.strides, index, group);
+    const i64 row = by_row.divide(index);
+    return rows[row] + (group.element - row * width);
   }
 
   // Each eight elements of a group share one Philox block.
