@@ -100,18 +100,17 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
 
 // It starts about 2 us sooner. That decides for a few rows of a small layer, if the layer has
 // enough features to fill the GPU with its blocks. In long int4 groups it also has less to decode,
-// as it scales the sums and not the weights. Then it also wins for one or two rows of a large layer
-// whose tiles this kernel would have to split.
+// as it scales the sums and not the weights.
+//
+// Timed alone, it also wins by 5% for one row of 14336 -> 4096 in long groups. But a whole 8B model
+// then decodes 5% slower, so check a change to this rule with `benchmarks.models graph`.
 inline bool is_portable_kernel_faster(const Problem& problem) {
-  if (problem.experts.of_row || problem.is_gated) return false;
   const i64 weights = problem.features * problem.width;
-  const bool is_small = weights <= 1 << 25;
-  const bool fills_gpu = problem.features >= 3072;
-  if (problem.format != kInt4 || !problem.has_long_groups) {
-    return is_small && fills_gpu && problem.rows <= 8;
+  if (weights > 1 << 25 || problem.experts.of_row || problem.is_gated) return false;
+  if (problem.format == kInt4 && problem.has_long_groups) {
+    return problem.rows <= (weights <= 1 << 22 ? 16 : 8);
   }
-  if (is_small) return problem.rows <= (weights <= 1 << 22 ? 16 : 8);
-  return fills_gpu && problem.features < 8192 && problem.rows <= 2;
+  return problem.rows <= 8 && problem.features >= 3072;
 }
 
 // Calls clusters_at_once(size).
