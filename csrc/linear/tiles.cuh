@@ -244,6 +244,7 @@ DSOPS_DEVICE void multiply_in_tiles(const TiledLinear<T>& op, int first_row, int
   const int column = first_feature + threadIdx.y * kWarpFeatures + lane;
   if (column < own_feature || slab >= rows) return;
   const float bias = load_or<T>(op.bias, column, Span<kOne>{}, 0.f)[0];
+  // Left to itself, nvcc unrolls both loops, which adds about 4 KB to each kernel on each arch.
 #pragma unroll 1
   for (int row = slab; row < rows; row += slabs) {
     float sum = bias;

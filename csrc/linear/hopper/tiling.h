@@ -91,7 +91,8 @@ inline double estimated_time(const Problem& problem, const Tiling& tiling, int a
   const double each_column = 0.0027 + 0.000028 * rows;
   const double writing = 0.3 + 0.006 * rows;
   double adding = tiling.parts() == 1 ? 0 : 0.8 + 0.015 * rows;
-  if (tiling.parts() > 4 && rows > 128) adding += 0.6;  // large parts from many blocks
+  // Adding is slower than that when a large tile is split over many blocks.
+  if (tiling.parts() > 4 && rows > 128) adding += 0.6;
   const double starts = tiling.parts() == 1 ? 1 : waves;
   const double handing_over = tiling.hands_over ? 2 + 0.025 * rows : 0;
   return 2.5 * starts + handing_over +
